@@ -1,0 +1,121 @@
+"""The types that cross seams: Row -> Trajectory -> Grade, held together by a Sample.
+
+This file imports no torch, so that graders and `lit-difrl score` start fast.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+StopReason = Literal["stop_token", "stop_string", "length", "overlong_prompt"]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One record of a data set, with its source's prompt format and graders already applied."""
+
+    id: str
+    messages: list[dict[str, str]]
+    """The chat turns to answer: system prompt, few-shot turns and the templated question."""
+    domain: str = "math"
+    answer: str | None = None
+    response: str | None = None
+    """A reference response, for SFT and off-policy distillation."""
+    chosen: str | None = None
+    rejected: str | None = None
+    tests: Any = None
+    """What the `code` grader runs."""
+    graders: tuple[Any, ...] = ()
+    """The weighted graders of this row; empty when it cannot be graded."""
+    max_new_tokens: int | None = None
+    """A cap of the row's domain or source, which can only lower the decoding's own."""
+    prefill: str = ""
+    chat_options: dict[str, Any] = field(default_factory=dict)
+    columns: dict[str, Any] = field(default_factory=dict)
+    """The record's other columns, for graders."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The rows of one training step, over all ranks. A row's index in `rows` is its slot."""
+
+    step: int
+    rows: list[Row]
+    epoch: float
+    """Passes over the (stage's) data once this step is done."""
+    ends_epoch: bool = False
+    stage: str | None = None
+    ends_stage: bool = False
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """A response exactly as the sampler made it.
+
+    With blocks of 4, a prompt of 6 tokens and the response `a b c <stop>`:
+
+        position    0 1 2 3 | 4 5 6 7 | 8 9      10 11
+        token       p p p p | p p a b | c <stop> x  y      token_ids = [a, b, c, <stop>, x, y]
+        round                     1 0 | 2 4      2  3      length = 4
+
+    `x` and `y` were context for the others, so they are replayed, but never scored or shown.
+    """
+
+    prompt_ids: list[int]
+    token_ids: list[int]
+    """Every generated token, to the end of the last block."""
+    rounds: list[int]
+    """The round that revealed each token, from 0 through the response. Empty for a reference."""
+    logprobs: list[float]
+    """At the sampling temperature (1 if greedy), before top-k and top-p. Empty for a reference."""
+    length: int
+    """The tokens that belong to the response, its stop token included."""
+    stop_reason: StopReason
+    text: str = ""
+
+    @property
+    def round_count(self) -> int:
+        """The rounds that revealed a token of the response."""
+        return len(set(self.rounds[: self.length]))
+
+    @property
+    def truncated(self) -> bool:
+        return self.stop_reason == "length"
+
+
+@dataclass(frozen=True)
+class Response:
+    """What a grader sees of a response. The counts are 0 for text that was not sampled here."""
+
+    text: str
+    truncated: bool = False
+    tokens: int = 0
+    rounds: int = 0
+
+
+@dataclass(frozen=True)
+class Grade:
+    """A grader's verdict. `Grade()` means that the row was not graded."""
+
+    reward: float | None = None
+    """Always finite. It may hold partial credit and shaping."""
+    correct: bool | None = None
+    """Right or wrong, with no partial credit: accuracy is the mean of this."""
+    extracted: str | None = None
+    failure: str | None = None
+    """Why the grader itself failed, which is counted apart from a wrong answer."""
+
+
+@dataclass
+class Sample:
+    """One response to one row. A callback may replace `grade`, or set `dropped`."""
+
+    row: Row
+    slot: int
+    """The row's place in the step's batch or in its evaluation set. A group shares one slot."""
+    index: int
+    """The sample's place in its group. For a preference pair, 0 is chosen and 1 is rejected."""
+    trajectory: Trajectory
+    grade: Grade = Grade()
+    dropped: bool = False
