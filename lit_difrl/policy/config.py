@@ -1,0 +1,64 @@
+"""The settings of `model.policy`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from lit_difrl.errors import require
+
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
+@dataclass
+class Lora:
+    """Low-rank adapters, which train with the mask token's embedding while the rest is frozen."""
+
+    rank: int = 16
+    """The rank of each adapter."""
+    alpha: float = 32.0
+    """An adapter's output is scaled by alpha / rank."""
+    targets: list[str] = field(default_factory=lambda: list(PROJECTIONS))
+    """The projections to adapt in every layer."""
+
+    def __post_init__(self) -> None:
+        require(
+            "lora",
+            (self.rank >= 1, f"rank must be at least 1, not {self.rank}"),
+            (self.alpha > 0, f"alpha must be above 0, not {self.alpha}"),
+            (
+                bool(self.targets) and set(self.targets) <= set(PROJECTIONS),
+                f"targets must be some of {', '.join(PROJECTIONS)}, not {self.targets}",
+            ),
+        )
+
+
+@dataclass
+class PolicyConfig:
+    """The model to start from, and how it is used as a block-diffusion model."""
+
+    name: str
+    """A Hugging Face Hub id, or a folder."""
+    block_size: int | None = None
+    """Tokens in a block. null: the checkpoint's, or 4 for an autoregressive model."""
+    shift: bool | None = None
+    """Predict a token from the position before it. null: the checkpoint's, or else false."""
+    revision: str | None = None
+    """The Hub branch, tag or commit."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer's activations in the backward pass, to save memory."""
+    lora: Lora | None = None
+    """Train low-rank adapters instead of every weight."""
+    chat_template: str | None = None
+    """A Jinja chat template that replaces the tokenizer's, and is saved with the model."""
+    mask_token_id: int | None = None
+    """The mask token, for a checkpoint that names none. null: add a new token."""
+
+    def __post_init__(self) -> None:
+        require(
+            "policy",
+            (bool(self.name), "name must be a Hub id or a folder"),
+            (
+                self.block_size is None or self.block_size >= 1,
+                f"block_size must be at least 1, not {self.block_size}",
+            ),
+        )

@@ -1,0 +1,142 @@
+"""Tells what a checkpoint is from its config alone, and refuses those that cannot be served."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import AutoConfig, PreTrainedConfig
+
+from lit_difrl.errors import UserError, require
+from lit_difrl.policy.hub import first_line, quiet, read_config
+
+FORMAT_KEY = "lit_difrl"
+"""The entry of config.json that holds a saved model's format version, block size and shift."""
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Family:
+    """What a `model_type` implies, where the checkpoint itself does not say."""
+
+    architecture: str
+    """The transformers model that has the same tensors and computes the same."""
+    autoregressive: bool = False
+    block_size: int = 4
+    shift: bool = False
+    mask_id: int | None = None
+
+
+FAMILIES = {
+    "qwen3": Family("qwen3", autoregressive=True),
+    "qwen2": Family("qwen2", autoregressive=True),
+    "llama": Family("llama", autoregressive=True),
+    "sdar": Family("qwen3", mask_id=151669),
+    "a2d-qwen3": Family("qwen3", mask_id=151669),
+    "Fast_dLLM_Qwen": Family("qwen2", block_size=32, shift=True, mask_id=151665),
+}
+_FULL_ATTENTION_FAMILIES = {"llada": "LLaDA", "dream": "Dream"}
+_FIXED_ROPE_TYPES = ("default", "linear", "yarn", "llama3")
+# Entries that belong to a checkpoint's remote code, or that ModelInfo carries instead.
+_NOT_ARCHITECTURE = (
+    *("model_type", "architectures", "auto_map", "fuse_cross_entropy", "is_causal"),
+    *("block_size", "bd_size", "mask_token_id", FORMAT_KEY),
+)
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a checkpoint's config says."""
+
+    name: str
+    revision: str | None
+    family: Family
+    config: PreTrainedConfig
+    """The config of the transformers model that runs it."""
+    autoregressive: bool
+    block_size: int
+    shift: bool
+    mask_id: int | None
+    """The mask token that the config names, if it names one."""
+
+    @property
+    def context(self) -> int:
+        """The most positions that a prompt and its response may take."""
+        rope, longest = self.config.rope_parameters, self.config.max_position_embeddings
+        if rope["rope_type"] == "yarn" and rope.get("factor"):
+            return max(longest, int(rope["factor"] * rope["original_max_position_embeddings"]))
+        return longest
+
+
+def inspect_model(name: str, revision: str | None = None) -> ModelInfo:
+    """Read a model's config and none of its weights. Raises `UserError` if it is unsupported."""
+    name = os.path.expanduser(name)
+    written = read_config(name, revision)
+    family = _family(name, str(written.get("model_type")))
+    config = _architecture_config(name, family, written)
+    if FORMAT_KEY in written:
+        block_size, shift = _saved_settings(name, written[FORMAT_KEY])
+        autoregressive = block_size == 1 and shift
+    else:
+        block_size = written.get("block_size") or written.get("bd_size") or family.block_size
+        shift, autoregressive = family.shift, family.autoregressive
+    mask_id = written.get("mask_token_id")
+    return ModelInfo(name, revision, family, config, autoregressive, block_size, shift, mask_id)
+
+
+def _family(name: str, model_type: str) -> Family:
+    if model_type in FAMILIES:
+        return FAMILIES[model_type]
+    problem = f"{name} has model_type {model_type!r}, which is not supported."
+    for prefix, title in _FULL_ATTENTION_FAMILIES.items():
+        if model_type.lower().startswith(prefix):
+            problem = (
+                f"{name} is a {title} model, which is not supported: lit-difrl runs only "
+                "block-diffusion models with Qwen's or Llama's layers."
+            )
+    raise UserError(f"{problem} Use a model whose model_type is one of {', '.join(FAMILIES)}.")
+
+
+def _architecture_config(name: str, family: Family, written: dict[str, Any]) -> PreTrainedConfig:
+    settings = {key: value for key, value in written.items() if key not in _NOT_ARCHITECTURE}
+    try:
+        with quiet():
+            config = AutoConfig.for_model(family.architecture, **settings)
+    except Exception as error:  # its validators raise many kinds
+        raise UserError(f"The config.json of {name} is not valid: {first_line(error)}") from error
+    rope_type = config.rope_parameters["rope_type"]
+    require(
+        f"{name} is not supported",
+        (
+            not written.get("quantization_config"),
+            "its weights are quantised (quantization_config), so use the unquantised model",
+        ),
+        (
+            set(getattr(config, "layer_types", None) or ()) <= {"full_attention"},
+            "it has sliding-window layers, but a block attends to every block before it",
+        ),
+        (
+            rope_type in _FIXED_ROPE_TYPES,
+            f"its rope_type {rope_type!r} is not one of {', '.join(_FIXED_ROPE_TYPES)}, whose "
+            "frequencies do not depend on the sequence's length",
+        ),
+    )
+    return config
+
+
+def _saved_settings(name: str, saved: Any) -> tuple[int, bool]:
+    match saved:
+        case {"format": int(version)} if version > FORMAT_VERSION:
+            raise UserError(
+                f"{name} was saved in folder format {version}, and this lit-difrl reads up to "
+                f"format {FORMAT_VERSION}. Upgrade lit-difrl."
+            )
+        case {"format": int(), "block_size": int(block_size), "shift": bool(shift)} if (
+            block_size >= 1
+        ):
+            return block_size, shift
+    raise UserError(
+        f"The {FORMAT_KEY!r} entry in the config.json of {name} is damaged. It should look like "
+        f'{{"format": {FORMAT_VERSION}, "block_size": 4, "shift": false}}.'
+    )

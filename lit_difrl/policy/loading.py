@@ -1,0 +1,120 @@
+"""Loads a checkpoint as a policy, with no remote code and no conversion step."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from lit_difrl.errors import UserError
+from lit_difrl.policy.attention import IMPLEMENTATION
+from lit_difrl.policy.config import PolicyConfig
+from lit_difrl.policy.hub import first_line, quiet
+from lit_difrl.policy.inspection import ModelInfo, inspect_model
+from lit_difrl.policy.lora import Adapter
+from lit_difrl.policy.model import Policy
+from lit_difrl.policy.tokens import add_mask_token, find_mask_id, find_stop_ids, load_tokenizer
+
+
+def load_policy(config: PolicyConfig, dtype: torch.dtype = torch.float32) -> Policy:
+    """The policy on the CPU, in eval mode. It is the same on every rank, whatever the seed."""
+    info = inspect_model(config.name, config.revision)
+    with quiet(), torch.random.fork_rng(devices=[]):
+        tokenizer = load_tokenizer(info, config.chat_template)
+        model = _load_model(info, dtype)
+        stop_ids = find_stop_ids(tokenizer, model.generation_config)
+        mask_id = find_mask_id(info, tokenizer, stop_ids, config.mask_token_id)
+        if mask_id is None:
+            _require_rows(info, len(tokenizer))
+            mask_id = add_mask_token(tokenizer)
+            _start_at_mean(model, mask_id)
+        if config.gradient_checkpointing:
+            model.activation_checkpointing_enable({"use_reentrant": False})
+            model.disable_input_require_grads()  # only the reentrant kind needs that hook
+        policy = Policy(
+            model,
+            tokenizer,
+            source=info.name,
+            block_size=config.block_size or info.block_size,
+            shift=info.shift if config.shift is None else config.shift,
+            mask_id=mask_id,
+            stop_ids=stop_ids,
+            context=info.context,
+            autoregressive=info.autoregressive,
+            adapter=Adapter(model, config.lora, mask_id) if config.lora else None,
+        )
+    return policy.eval()
+
+
+def require_matching_tensors(
+    owner: str, missing: Iterable[str], unexpected: Iterable[str], misshapen: Iterable[str]
+) -> None:
+    """Refuse weights that would leave part of a model random, or that it would ignore."""
+    kinds = {"missing": missing, "unexpected": unexpected, "of the wrong shape": misshapen}
+    problems = [
+        f"{len(names)} {kind} ({', '.join(names[:3])}{', ...' * (len(names) > 3)})"
+        for kind, found in kinds.items()
+        if (names := sorted(found))
+    ]
+    if problems:
+        raise UserError(
+            f"The tensors of {owner} do not match the model's config: {'; '.join(problems)}. "
+            "Check that both come whole from the same model."
+        )
+
+
+def _load_model(info: ModelInfo, dtype: torch.dtype) -> Any:
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            info.name,
+            revision=info.revision,
+            config=info.config,
+            dtype=dtype,
+            attn_implementation=IMPLEMENTATION,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,  # so that they are reported below, with the rest
+            output_loading_info=True,
+        )
+    except (OSError, ValueError, SafetensorError, pickle.UnpicklingError) as error:
+        raise UserError(
+            f"Cannot read the weights of {info.name}, so copy or download them again: "
+            f"{first_line(error)}"
+        ) from error
+    misshapen = [name for name, *_ in report["mismatched_keys"]]
+    require_matching_tensors(
+        info.name, report["missing_keys"], report["unexpected_keys"], misshapen
+    )
+    # transformers leaves a head untied if the files hold one that differs from the embedding.
+    model.config.tie_word_embeddings = model.lm_head.weight is model.get_input_embeddings().weight
+    return model
+
+
+def _require_rows(info: ModelInfo, tokens: int) -> None:
+    if tokens > info.config.vocab_size:
+        raise UserError(
+            f"The tokenizer of {info.name} has {tokens} tokens, but the model embeds only "
+            f"{info.config.vocab_size}. Use the tokenizer that it was trained with."
+        )
+
+
+@torch.no_grad()
+def _start_at_mean(model: Any, mask_id: int) -> None:
+    """Set the new token's rows to the mean of all before them, adding a row if none is spare."""
+    embedding, head = model.get_input_embeddings(), model.lm_head
+    tied = head.weight is embedding.weight
+    for layer in (embedding,) if tied else (embedding, head):
+        # Summed in fp64, so that the number of threads cannot change the result.
+        total = sum(rows.double().sum(0) for rows in layer.weight[:mask_id].split(4096))
+        if mask_id == len(layer.weight):
+            layer.weight = nn.Parameter(nn.functional.pad(layer.weight, (0, 0, 0, 1)))
+        layer.weight[mask_id] = total / mask_id
+    if tied:
+        head.weight = embedding.weight
+    rows = len(embedding.weight)
+    model.config.vocab_size = model.vocab_size = model.model.vocab_size = rows
+    embedding.num_embeddings = head.out_features = rows

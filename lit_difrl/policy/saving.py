@@ -1,0 +1,131 @@
+"""Writes a policy as a Hugging Face folder."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from huggingface_hub import save_torch_state_dict
+from safetensors import SafetensorError
+from torch import Tensor
+
+from lit_difrl.errors import UserError
+from lit_difrl.policy.hub import first_line, quiet
+from lit_difrl.policy.inspection import FORMAT_KEY, FORMAT_VERSION
+from lit_difrl.policy.loading import require_matching_tensors
+from lit_difrl.policy.lora import source_parameters
+from lit_difrl.policy.model import Policy
+
+
+def save_policy(
+    policy: Policy,
+    folder: str | os.PathLike[str],
+    weights: Mapping[str, Tensor] | None = None,
+    *,
+    format: Literal["transformers", "sdar"] = "transformers",
+    extra_files: Mapping[str, str] | None = None,
+) -> None:
+    """Write an ordinary, merged model. A model saved there before is replaced once this is whole.
+
+    Args:
+        policy: The model.
+        folder: A new or empty folder, or one that this function wrote.
+        weights: What `policy.whole_weights` gives, for a policy whose own are sharded.
+        format: `sdar` is the layout that SDAR's serving engines read.
+        extra_files: Text files, by name, that appear together with the model.
+    """
+    tensors = _checked_tensors(policy, dict(policy.whole_weights() if weights is None else weights))
+    config = _config(policy, tensors)
+    generation = copy.deepcopy(policy.model.generation_config)
+    generation.eos_token_id = list(policy.stop_ids)
+    with _replacing(Path(folder)) as draft, quiet():
+        save_torch_state_dict(tensors, draft, metadata={"format": "pt"})
+        policy.tokenizer.save_pretrained(draft)
+        files = {
+            "config.json": json.dumps(config, indent=2, sort_keys=True) + "\n",
+            "generation_config.json": generation.to_json_string(),
+            **(extra_files or {}),
+        }
+        for name, text in files.items():
+            (draft / name).write_text(text, encoding="utf-8")
+
+
+def _checked_tensors(policy: Policy, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    if policy.model.config.tie_word_embeddings:
+        weights.pop("lm_head.weight", None)
+    shapes = {
+        name: getattr(parameter, "ds_shape", parameter.shape)  # ZeRO-3 empties `shape`
+        for name, parameter in source_parameters(policy.model).items()
+    }
+    require_matching_tensors(
+        "the model to save",
+        missing=shapes.keys() - weights.keys(),
+        unexpected=weights.keys() - shapes.keys(),
+        misshapen=[name for name in shapes.keys() & weights if weights[name].shape != shapes[name]],
+    )
+    # Copied, because DeepSpeed's parameters are views of one buffer, which safetensors refuses.
+    return {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
+
+
+def _config(policy: Policy, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    config = json.loads(policy.model.config.to_json_string())
+    dtype = str(tensors["model.embed_tokens.weight"].dtype).removeprefix("torch.")
+    rope = config["rope_parameters"]
+    return config | {
+        "architectures": [type(policy.model).__name__],
+        "dtype": dtype,
+        "mask_token_id": policy.mask_id,
+        FORMAT_KEY: {
+            "format": FORMAT_VERSION,
+            "block_size": policy.block_size,
+            "shift": policy.shift,
+        },
+        # The spellings of transformers 4, which would otherwise fall back silently to defaults.
+        "torch_dtype": dtype,
+        "rope_theta": rope["rope_theta"],
+        "rope_scaling": None if rope["rope_type"] == "default" else rope,
+    }
+
+
+@contextmanager
+def _replacing(folder: Path) -> Iterator[Path]:
+    """Yield an empty draft beside `folder`, which takes its place if the block finishes."""
+    target = folder.expanduser().resolve()
+    draft, old = (target.parent / f".{target.name}.{suffix}" for suffix in ("partial", "old"))
+    try:
+        if old.is_dir() and not target.exists():  # the last save was killed between its renames
+            old.rename(target)
+        if target.exists() and not _is_replaceable(target):
+            raise UserError(
+                f"{folder} exists, and is not a model that lit-difrl saved. Choose a new folder."
+            )
+        for leftover in (draft, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+        draft.mkdir(parents=True)
+        yield draft
+        for path in draft.iterdir():
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        if target.exists():
+            target.rename(old)
+        draft.rename(target)
+        shutil.rmtree(old, ignore_errors=True)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot save the model in {folder}: {first_line(error)}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        if old.is_dir() and not target.exists():
+            old.rename(target)
+
+
+def _is_replaceable(folder: Path) -> bool:
+    try:
+        return FORMAT_KEY in json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    except (OSError, ValueError, TypeError):
+        return folder.is_dir() and not any(folder.iterdir())
