@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 StopReason = Literal["stop_token", "stop_string", "length", "overlong_prompt"]
+Origin = Literal["rollout", "response", "chosen", "rejected"]
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,9 @@ class Sample:
     slot: int
     """The row's place in the step's batch or in its evaluation set. A group shares one slot."""
     index: int
-    """The sample's place in its group. For a preference pair, 0 is chosen and 1 is rejected."""
+    """The sample's place in its group; 0 for a reference."""
     trajectory: Trajectory
     grade: Grade = Grade()
     dropped: bool = False
+    origin: Origin = "rollout"
+    """The sampler, or the field of the row that holds this reference."""

@@ -1,0 +1,61 @@
+"""The hooks that let a callback see inside a step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Callback, Trainer
+
+from lit_difrl.types import Batch, Sample
+
+if TYPE_CHECKING:
+    from lit_difrl.evaluation import EvaluationResult
+    from lit_difrl.module import DiffusionRL
+
+
+@dataclass(frozen=True)
+class UpdateResult:
+    """One optimizer update. It is the same on every rank."""
+
+    index: int
+    count: int
+    """The updates in this step."""
+    loss: float
+    grad_norm: float
+    """Before clipping."""
+    skipped: bool
+    """Whether the loss or gradient was not finite, so that the weights did not move."""
+
+
+class StepCallback(Callback):
+    """A Lightning callback with five more hooks. Each is called on every rank.
+
+    A hook may change a setting of the module, set `sample.dropped` or `sample.grade`, log with
+    `module.record`, or set `trainer.should_stop`, which on any rank stops them all at the end
+    of the step. What `state_dict` returns is saved with the run and restored on resume.
+    """
+
+    def on_rollout_end(self, trainer: Trainer, module: DiffusionRL, samples: list[Sample]) -> None:
+        """This rank's share of the rollout, not yet graded. A dropped sample is not graded."""
+
+    def on_grading_end(self, trainer: Trainer, module: DiffusionRL, samples: list[Sample]) -> None:
+        """The samples of all ranks, with their grades."""
+
+    def on_update_end(self, trainer: Trainer, module: DiffusionRL, update: UpdateResult) -> None:
+        """One of the step's updates is done."""
+
+    def on_evaluation_end(
+        self, trainer: Trainer, module: DiffusionRL, result: EvaluationResult
+    ) -> None:
+        """Every set has been scored under every decoding."""
+
+    def on_data_epoch_end(self, trainer: Trainer, module: DiffusionRL, batch: Batch) -> None:
+        """The step that finished a pass over the training data is done."""
+
+
+def call_hook(module: DiffusionRL, name: str, argument: Any) -> None:
+    trainer = module.trainer
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if hook := getattr(callback, name, None):
+            hook(trainer, module, argument)

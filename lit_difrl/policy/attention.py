@@ -1,0 +1,137 @@
+"""The attention rule, and its route into transformers' models.
+
+A token attends to its own block, both ways, and to the finished blocks before it. Every forward
+is one flat row of T tokens and brings its own `block_attention`, a callable that knows where
+those blocks are: here for packed sequences, in `sampling/cache.py` for the KV cache.
+
+Shapes: T tokens, H query heads, K key and value heads, D head size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "lit_difrl"
+TILE = 128
+
+BlockAttention = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+"""(layer, query [T, H, D], key [T, K, D], value [T, K, D], scale) -> [T, H, D]"""
+
+Spans = NDArray[np.int64]
+"""[T, N, 2]: token t attends to the tokens in any of its N half-open index ranges."""
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    scaling: float,
+    block_attention: BlockAttention,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    # Under autocast the rotary embedding promotes queries and keys to fp32.
+    query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    layer: Any = module.layer_idx
+    return block_attention(layer, query, key, value, scaling)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)
+
+
+def block_causal_spans(length: int, block_size: int, first: int = 0) -> Spans:
+    """The spans of one clean sequence of whole blocks that starts at index `first`."""
+    ends = (np.arange(length) // block_size + 1) * block_size
+    return np.stack([np.zeros_like(ends), ends], axis=-1)[:, None] + first
+
+
+def in_spans(spans: Tensor, keys: Tensor) -> Tensor:
+    """Whether `keys` [...] lie in `spans` [..., N, 2], broadcast."""
+    keys = keys[..., None]
+    return ((keys >= spans[..., 0]) & (keys < spans[..., 1])).any(-1)
+
+
+def covered(spans: Spans) -> NDArray[np.int64]:
+    """The sorted indices inside any of the spans, in time linear in their number."""
+    ranges = spans.reshape(-1, 2)
+    ranges = ranges[np.argsort(ranges[:, 0])]
+    reach = np.maximum.accumulate(ranges[:, 1])
+    starts = np.maximum(ranges[:, 0], np.concatenate([[0], reach[:-1]]))
+    sizes = np.maximum(reach - starts, 0)
+    return np.repeat(starts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
+
+
+@dataclass(frozen=True)
+class _Tile:
+    queries: slice
+    keys: Tensor
+    mask: Tensor
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+        output = F.scaled_dot_product_attention(
+            query, key, value, attn_mask=self.mask, scale=scale, enable_gqa=True
+        )
+        return output[0].transpose(0, 1)
+
+    def select(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return query[self.queries], key.index_select(0, self.keys), value.index_select(0, self.keys)
+
+
+class _AttendByTile(torch.autograd.Function):
+    """Recomputes each tile in the backward pass, so that no tile's copy of its keys is kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, tiles: list[_Tile]
+    ) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.scale, ctx.tiles = scale, tiles
+        return torch.cat([tile.attend(*tile.select(query, key, value), scale) for tile in tiles])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        query, key, value = (x.detach() for x in ctx.saved_tensors)
+        d_query = torch.empty_like(query)
+        d_key, d_value = (x.new_zeros(x.shape, dtype=torch.float32) for x in (key, value))
+        for tile in ctx.tiles:
+            q, k, v = (x.requires_grad_() for x in tile.select(query, key, value))
+            with torch.enable_grad():
+                output = tile.attend(q, k, v, ctx.scale)
+            d_q, d_k, d_v = torch.autograd.grad(output, (q, k, v), grad[tile.queries])
+            d_query[tile.queries] = d_q
+            d_key.index_add_(0, tile.keys, d_k.float())
+            d_value.index_add_(0, tile.keys, d_v.float())
+        return d_query, d_key.to(key.dtype), d_value.to(value.dtype), None, None
+
+
+class TiledAttention:
+    """Attention over a packed row, a tile of queries at a time, on any device.
+
+    A tile reads only the keys that its queries can see, so a row costs the sum of its sequences'
+    costs, and a state does not pay for the states outside its tile.
+    """
+
+    def __init__(self, spans: Spans, device: torch.device, tile: int = TILE) -> None:
+        self.tiles = []
+        on_device = torch.from_numpy(spans).to(device)
+        for start in range(0, len(spans), tile):
+            queries = slice(start, start + tile)
+            keys = torch.from_numpy(covered(spans[queries])).to(device)
+            self.tiles.append(_Tile(queries, keys, in_spans(on_device[queries, None], keys)))
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Tensor:
+        return _AttendByTile.apply(query, key, value, scale, self.tiles)

@@ -1,0 +1,20 @@
+"""What sampler and trainer share of the vocabulary maths."""
+
+import torch
+from torch import Tensor
+
+# Its probability is exactly 0, and unlike -inf it leaves 0 * log(0) finite.
+EXCLUDED = -1e9
+
+
+def chunk_rows(weight: Tensor) -> int:
+    """How many rows of logits to hold at once for the head `weight` [V, hidden]."""
+    elements = 2**27 if weight.is_cuda else 2**23
+    return max(1, elements // weight.shape[0])
+
+
+def logits_without(hidden: Tensor, weight: Tensor, mask_id: int) -> Tensor:
+    """Logits in fp32, with the mask token left out."""
+    logits = torch.mm(hidden.to(weight.dtype), weight.T).float()
+    logits[:, mask_id] = EXCLUDED
+    return logits

@@ -1,0 +1,54 @@
+"""How ranks exchange Python objects: rollouts, metrics and decisions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Ranks:
+    """The job's processes. `Ranks()` is one process alone.
+
+    Every method but `share` is a collective: all ranks must call it, in the same order.
+    """
+
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
+        self.rank = dist.get_rank(group) if group else 0
+        self.size = dist.get_world_size(group) if group else 1
+
+    @classmethod
+    def connect(cls) -> Ranks:
+        """Join the running job.
+
+        Ranks wait for each other's rollouts here, on the host and with no practical time-out,
+        and never inside a GPU collective. A dead rank closes its sockets, which ends the wait.
+        """
+        if not dist.is_initialized() or dist.get_world_size() == 1:
+            return cls()
+        return cls(dist.new_group(backend="gloo", timeout=timedelta(days=7)))
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def concatenate(self, items: list[T]) -> list[T]:
+        return [item for part in self.gather(items) for item in part]
+
+    def share(self, items: Sequence[T]) -> list[T]:
+        """This rank's consecutive part of `items`; `concatenate` restores their order."""
+        count = len(items)
+        return list(items[count * self.rank // self.size : count * (self.rank + 1) // self.size])
+
+    def map(self, work: Callable[[list[T]], list[R]], items: Sequence[T]) -> list[R]:
+        """Do `work` on each rank's share, and give every rank all the results."""
+        return self.concatenate(work(self.share(items)))

@@ -1,0 +1,86 @@
+"""How to decode, and with what resources."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from lit_difrl.errors import require
+
+Unmasking = Literal["static", "dynamic", "sequential", "entropy"]
+
+
+@dataclass
+class Decoding:
+    """How a response is sampled."""
+
+    max_new_tokens: int = 256
+    """The longest response, in tokens."""
+    temperature: float = 1.0
+    """0 is greedy."""
+    unmasking: Unmasking = "dynamic"
+    """What a round reveals beyond its quota of most confident tokens: nothing (static), or all
+    above `threshold` (dynamic). sequential takes the quota from the left; entropy takes the
+    lowest entropies while they sum to less than `entropy_bound`."""
+    threshold: float = 0.9
+    """The confidence above which dynamic unmasking reveals a token."""
+    entropy_bound: float = 0.5
+    """The entropy, in nats, that entropy unmasking may reveal in one round."""
+    steps_per_block: int | None = None
+    """The most rounds that a block takes. null: the block size."""
+    top_k: int | None = None
+    """Draw only from the k likeliest tokens."""
+    top_p: float = 1.0
+    """Draw only from the likeliest tokens that hold this much probability."""
+    stop: list[str] = field(default_factory=list)
+    """Strings that end a response, beside the model's stop tokens."""
+    block_size: int | None = None
+    """Decode with this block size. null: the model's."""
+
+    def check(self, name: str, block_size: int, context: int | None = None) -> None:
+        """Refuse settings that cannot work with a model of this block size and context."""
+        size = block_size if self.block_size is None else self.block_size
+        steps = self.steps_per_block
+        require(
+            name,
+            (self.max_new_tokens >= 1, "max_new_tokens must be at least 1"),
+            (
+                context is None or self.max_new_tokens < context,
+                f"max_new_tokens ({self.max_new_tokens}) leaves no room for a prompt in the "
+                f"model's context of {context} tokens",
+            ),
+            (0 <= self.temperature < math.inf, "temperature must be 0 or more"),
+            (self.unmasking in get_args(Unmasking), f"unmasking is one of {get_args(Unmasking)}"),
+            (0 <= self.threshold <= 1, "threshold must be between 0 and 1"),
+            (self.entropy_bound >= 0, "entropy_bound must be 0 or more"),
+            (size >= 1, "block_size must be at least 1"),
+            (
+                steps is None or 1 <= steps <= size,
+                f"steps_per_block ({steps}) must be between 1 and the block size ({size})",
+            ),
+            (self.top_k is None or self.top_k >= 1, "top_k must be at least 1, or null"),
+            (0 < self.top_p <= 1, "top_p must be above 0 and at most 1"),
+            (not isinstance(self.stop, str), "stop must be a list of strings"),
+            (all(self.stop), "a stop string cannot be empty"),
+        )
+
+
+@dataclass
+class EngineConfig:
+    """The sampler's resources on each rank. They change speed and memory, not the samples."""
+
+    max_active: int = 256
+    """The most sequences decoded at once."""
+    cache_gb: float | None = None
+    """The KV cache's budget. null: half of the device's free memory."""
+    prefill_tokens: int = 4096
+    """The most prompt tokens read in one forward."""
+    cuda_graphs: bool = True
+    """On a GPU, compile the decode step and capture it in CUDA graphs."""
+
+    def __post_init__(self) -> None:
+        require(
+            "engine",
+            (self.max_active >= 1, "max_active must be at least 1"),
+            (self.cache_gb is None or self.cache_gb > 0, "cache_gb must be above 0, or null"),
+            (self.prefill_tokens >= 1, "prefill_tokens must be at least 1"),
+        )

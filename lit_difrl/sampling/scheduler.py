@@ -1,0 +1,116 @@
+"""Continuous batching: which sequences are being decoded, within the cache's budget."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from lit_difrl.sampling.decoder import Decoder
+from lit_difrl.sampling.prefill import Prefix, prefill
+from lit_difrl.sampling.sequence import Sequence
+from lit_difrl.types import Trajectory
+
+
+class Scheduler:
+    """Refills free slots from the queue, and sends the newest sequence back when pages run out.
+
+    A sequence that is sent back keeps its finished blocks and redoes the current one. Draws are
+    stateless, so its response does not change.
+    """
+
+    def __init__(self, sequences: Iterable[Sequence], decoder: Decoder, prefill_tokens: int):
+        self.waiting = deque(sequences)
+        self.active: dict[int, Sequence] = {}
+        """By slot, oldest first."""
+        self.decoder, self.cache, self.prefill_tokens = decoder, decoder.cache, prefill_tokens
+        self.free_slots = list(reversed(range(len(decoder.start))))
+        self.prefixes: dict[tuple[int, ...], Prefix] = {}
+
+    def admit(self) -> None:
+        """Start waiting sequences while there are slots and pages for them."""
+        while self.waiting and self.free_slots:
+            sequence = self.waiting[0]
+            context = self._context(sequence)
+            tokens = len(context) + self.decoder.size
+            # Leave each running sequence a page to grow into, or it would soon be sent back.
+            if self.cache.pages_for(tokens) + len(self.active) > self.cache.free:
+                return
+            if context and context not in self.prefixes:
+                self._prefill_ahead()
+            slot = self.free_slots.pop()
+            self.active[slot] = self.waiting.popleft()
+            self.cache.reserve(slot, tokens)
+            if context:
+                self._copy_in(slot, len(context), self.prefixes[context])
+            given, first_round = (
+                sequence.known[len(context) :],
+                max(sequence.rounds, default=-1) + 1,
+            )
+            self.decoder.open(slot, len(context), given, first_round, sequence.request.key)
+        if not self.waiting:
+            self.prefixes = {}
+
+    def collect(self) -> list[tuple[int, Trajectory]]:
+        """Take in the blocks that the last round finished; return the responses that ended."""
+        decoder = self.decoder
+        done = ~decoder.masked.any(axis=1)
+        ended, growing = {}, []
+        for slot in (slot for slot in self.active if done[slot]):
+            sequence = self.active[slot]
+            given = max(0, len(sequence.request.prompt_ids) - int(decoder.start[slot]))
+            sequence.token_ids += decoder.tokens[slot, given:].tolist()
+            sequence.rounds += decoder.rounds[slot, given:].tolist()
+            sequence.logprobs += decoder.logprobs[slot, given:].tolist()
+            new = decoder.size - given
+            if trajectory := sequence.ending(new, decoder.policy, decoder.decoding.stop):
+                ended[slot] = (sequence.index, trajectory)
+            else:
+                growing.append(slot)
+        if ended:
+            self._vacate(list(ended))
+        for slot in growing:
+            self._grow(slot)
+        return list(ended.values())
+
+    def _context(self, sequence: Sequence) -> tuple[int, ...]:
+        known = sequence.known
+        return tuple(known[: len(known) - len(known) % self.decoder.size])
+
+    def _prefill_ahead(self) -> None:
+        """Read the next prompts in the queue together, which costs less than one at a time."""
+        self.prefixes = {}
+        contexts: dict[tuple[int, ...], None] = {}
+        tokens = 0
+        for sequence in self.waiting:
+            context = self._context(sequence)
+            if context and context not in contexts:
+                tokens += len(context)
+                if contexts and tokens > self.prefill_tokens:
+                    break
+                contexts[context] = None
+        self.prefixes = prefill(self.decoder.policy, list(contexts), self.decoder.size)
+
+    def _copy_in(self, slot: int, length: int, prefix: Prefix) -> None:
+        cells = self.cache.locate(np.array(slot), np.arange(length))
+        rows = self.cache.rows_of(torch.from_numpy(cells).to(self.cache.device))
+        for layer, (key, value) in enumerate(prefix.layers):
+            self.cache.write(layer, rows, key, value)
+        self.decoder.last_hidden[slot] = prefix.last_hidden
+
+    def _grow(self, slot: int) -> None:
+        tokens = int(self.decoder.start[slot]) + 2 * self.decoder.size
+        while slot in self.active and not self.cache.reserve(slot, tokens):
+            newest = next(reversed(self.active))
+            self.waiting.appendleft(self.active[newest])
+            self._vacate([newest])
+        if slot in self.active:
+            self.decoder.next_block(slot)
+
+    def _vacate(self, slots: list[int]) -> None:
+        self.cache.release(slots)
+        for slot in slots:
+            del self.active[slot]
+        self.free_slots += slots

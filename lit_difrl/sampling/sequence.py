@@ -1,0 +1,81 @@
+"""A request, and its response as it grows a block at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from lit_difrl.policy import Policy
+from lit_difrl.types import StopReason, Trajectory
+
+
+@dataclass(frozen=True)
+class Request:
+    """One response to sample. Consecutive requests with the same prompt share its prefill."""
+
+    prompt_ids: list[int]
+    key: int = 0
+    """Names the response's random draws; see `draws.key`."""
+    max_new_tokens: int | None = None
+    """A cap that can only lower the decoding's own."""
+
+    def limit(self, max_new_tokens: int) -> int:
+        return min(max_new_tokens, self.max_new_tokens or max_new_tokens)
+
+
+def whole_blocks(tokens: int, block_size: int) -> int:
+    """`tokens` rounded up to a multiple of the block size."""
+    return -(-tokens // block_size) * block_size
+
+
+@dataclass
+class Sequence:
+    """The finished blocks of one response: all that is needed to continue it."""
+
+    index: int
+    request: Request
+    limit: int
+    token_ids: list[int] = field(default_factory=list)
+    rounds: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+    @property
+    def known(self) -> list[int]:
+        return self.request.prompt_ids + self.token_ids
+
+    def ending(self, new: int, policy: Policy, stops: list[str]) -> Trajectory | None:
+        """The trajectory, if the response ends within its `new` latest tokens."""
+        first, length = len(self.token_ids) - new, min(len(self.token_ids), self.limit)
+        reason: StopReason | None = "length" if length == self.limit else None
+        shown = length
+        for place in range(first, length):
+            if self.token_ids[place] in policy.stop_ids:
+                shown, length, reason = place, place + 1, "stop_token"
+                break
+
+        def text(start: int, end: int) -> str:
+            return str(policy.tokenizer.decode(self.token_ids[start:end]))
+
+        def has_stop(start: int, end: int) -> bool:
+            decoded = text(start, end)
+            return any(stop in decoded for stop in stops)
+
+        # A token is at least a byte, so a stop string cannot start further back than this.
+        lookback = max((len(stop.encode()) for stop in stops), default=0) + 1
+        if stops and has_stop(max(0, first - lookback), shown):
+            for end in range(first + 1, shown + 1):
+                if has_stop(0, end):
+                    whole = text(0, end)
+                    cut = min(whole.index(stop) for stop in stops if stop in whole)
+                    return self._trajectory(end, "stop_string", whole[:cut])
+        return self._trajectory(length, reason, text(0, shown)) if reason else None
+
+    def _trajectory(self, length: int, reason: StopReason, text: str) -> Trajectory:
+        return Trajectory(
+            self.request.prompt_ids,
+            self.token_ids,
+            self.rounds,
+            self.logprobs,
+            length,
+            reason,
+            text,
+        )
