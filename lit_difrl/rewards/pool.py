@@ -1,0 +1,239 @@
+"""The pool of killable processes in which all grading happens."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from multiprocessing.connection import Pipe, wait
+from pathlib import Path
+from typing import Self
+
+from lit_difrl.errors import UserError, require
+from lit_difrl.rewards.answers import gold_answer, plain_number
+from lit_difrl.rewards.spec import GraderSpec
+from lit_difrl.rewards.worker import STOP_SIGNALS
+from lit_difrl.types import Grade, Response, Row
+
+_Request = tuple[tuple[GraderSpec, ...], Response | None, Row | None]
+
+POLL_SECONDS = 0.1
+MAX_DEFAULT_WORKERS = 32
+WALL_PER_CPU_SECOND = 10
+"""A grader that waits uses no CPU, so the clock ends it at this many times its limit."""
+
+# The user's folder joins the path last, so that a file there cannot replace one of our imports.
+_BOOTSTRAP = """
+import json, os, sys
+sys.path[:] = json.loads(sys.argv[1])
+from lit_difrl.rewards.worker import main
+sys.path.append(os.getcwd())
+main(int(sys.argv[2]), int(sys.argv[3]))
+"""
+
+
+class GraderPool:
+    """Grades responses in fresh interpreters, which start when first needed and are then reused.
+
+    Args:
+        workers: The most processes to run. By default, this rank's share of the job's CPUs.
+    """
+
+    def __init__(self, workers: int | None = None) -> None:
+        require("GraderPool", (workers is None or workers >= 1, "workers must be at least 1"))
+        self.workers = workers or default_workers()
+        self._idle: list[_Worker] = []
+        weakref.finalize(self, _stop_all, self._idle)
+
+    def grade(
+        self,
+        rows: Sequence[Row],
+        responses: Sequence[Response],
+        poll: Callable[[], None] | None = None,
+    ) -> list[Grade]:
+        """One grade for each pair, in order. A row with no graders gets `Grade()`.
+
+        `poll` is called several times a second. If it raises, the work under way is killed, and
+        the pool stays usable.
+        """
+        pairs = zip(rows, responses, strict=True)
+        return self._run([(row.graders, response, row) for row, response in pairs], poll)
+
+    def check(self, specs: Iterable[GraderSpec]) -> None:
+        """Import and build the graders in a worker, and raise `UserError` if one cannot be."""
+        (grade,) = self._run([(tuple(dict.fromkeys(specs)), None, None)], None)
+        if grade.failure:
+            raise UserError(f"Cannot build the graders: {grade.failure}")
+
+    def unparsable_answers(self, answers: Iterable[str]) -> list[str]:
+        """The distinct gold answers that `math` cannot parse, and so can only compare as text."""
+        unsure = [a for a in dict.fromkeys(answers) if plain_number(gold_answer(a)) is None]
+        graders = (GraderSpec("lit_difrl.rewards.maths.gold_parses", timeout=5),)
+        rows = [Row("", [], answer=answer, graders=graders) for answer in unsure]
+        grades = self.grade(rows, [Response("")] * len(rows))
+        return [answer for answer, grade in zip(unsure, grades, strict=True) if not grade.correct]
+
+    def close(self) -> None:
+        """Stop the workers. Grading again starts new ones."""
+        _stop_all(self._idle)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return GraderPool, (self.workers,)
+
+    def _run(self, requests: list[_Request], poll: Callable[[], None] | None) -> list[Grade]:
+        grades = [Grade()] * len(requests)
+        waiting = deque(index for index, (specs, _, _) in enumerate(requests) if specs)
+        busy: dict[_Worker, int] = {}
+        next_poll = 0.0
+        try:
+            while waiting or busy:
+                if poll and time.monotonic() >= next_poll:
+                    poll()
+                    next_poll = time.monotonic() + POLL_SECONDS
+                while waiting and len(busy) < self.workers:
+                    worker = self._take_worker()
+                    busy[worker] = waiting.popleft()
+                    worker.submit(requests[busy[worker]])
+                readable = wait([worker.channel for worker in busy], POLL_SECONDS)
+                for worker in list(busy):
+                    grade = worker.receive() if worker.channel in readable else worker.overdue()
+                    if grade is not None:
+                        grades[busy.pop(worker)] = grade
+                        if not worker.channel.closed:
+                            self._idle.append(worker)
+        finally:
+            _stop_all(list(busy))
+        return grades
+
+    def _take_worker(self) -> _Worker:
+        while self._idle:
+            worker = self._idle.pop()
+            if not worker.channel.poll():
+                return worker
+            worker.stop()  # It died while idle, which is no row's fault.
+        return _Worker()
+
+
+class _Worker:
+    """The pool's end of one worker process."""
+
+    def __init__(self) -> None:
+        self.channel, their_channel = Pipe()
+        their_lifeline, self._lifeline = Pipe(duplex=False)
+        self._owner = os.getpid()
+        self._running: GraderSpec | None = None
+        self._deadline = math.inf
+        descriptors = (their_channel.fileno(), their_lifeline.fileno())
+        path = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
+        # The child inherits the mask, so no signal can end it before it has set its handlers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(path), *map(str, descriptors)],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # A grader's prints must not mix with a command's JSON.
+                pass_fds=descriptors,
+                start_new_session=True,
+                env={"OMP_NUM_THREADS": "1", **os.environ},
+            )
+        finally:
+            their_channel.close()
+            their_lifeline.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def submit(self, request: _Request) -> None:
+        self._running, self._deadline = None, math.inf
+        try:
+            self.channel.send(request)
+        except ConnectionError:
+            return  # `receive` reports the death.
+
+    def receive(self) -> Grade | None:
+        """The grade, or None if the message only says which grader has started."""
+        try:
+            message = self.channel.recv()
+        except (EOFError, OSError):
+            return self._died()
+        if isinstance(message, UserError):
+            raise message
+        if isinstance(message, Grade):
+            return message
+        self._running = message
+        self._deadline = time.monotonic() + WALL_PER_CPU_SECOND * (message.cpu_seconds or math.inf)
+        return None
+
+    def overdue(self) -> Grade | None:
+        if time.monotonic() < self._deadline or self.channel.poll():
+            return None
+        self.stop()
+        return self._timed_out()
+
+    def release(self) -> None:
+        self._lifeline.close()
+        self.channel.close()
+
+    def stop(self) -> int:
+        """Wait until the keeper has cleaned up, and return the signal that ended the worker."""
+        self.release()
+        return self._keeper.wait() if os.getpid() == self._owner else 0
+
+    def _died(self) -> Grade:
+        number = self.stop()
+        if number == signal.SIGPROF:
+            return self._timed_out()
+        cause = f" ({signal.strsignal(number)})" if 0 < number < signal.NSIG else ""
+        name = self._running.name if self._running else "starting"
+        return Grade(failure=f"{name}: the grading process died{cause}")
+
+    def _timed_out(self) -> Grade:
+        # Scored as wrong, or a policy could hide its bad answers by making them slow to grade.
+        name = self._running.name if self._running else "starting"
+        return Grade(reward=0.0, correct=False, failure=f"{name}: timed out")
+
+
+def _stop_all(workers: list[_Worker]) -> None:
+    for worker in workers:
+        worker.release()
+    while workers:
+        workers.pop().stop()
+
+
+def default_workers() -> int:
+    """The job's CPUs on this node, over the ranks that share them."""
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cpus = min(usable or 1, _container_cpus())
+    if "LOCAL_WORLD_SIZE" in os.environ:  # torchrun, or DeepSpeed
+        share = cpus / _count("LOCAL_WORLD_SIZE")
+    elif _count("SLURM_NTASKS_PER_NODE") > 1:
+        # Slurm may have bound this rank to its own share already.
+        on_node = _count("SLURM_CPUS_ON_NODE", default=cpus)
+        share = min(cpus, on_node / _count("SLURM_NTASKS_PER_NODE"))
+    else:  # Lightning's own launcher, on one node
+        share = cpus / _count("WORLD_SIZE")
+    return max(1, min(int(share), MAX_DEFAULT_WORKERS))
+
+
+def _count(variable: str, default: float = 1) -> float:
+    value = os.environ.get(variable, "")
+    return max(1, int(value)) if value.isdecimal() else default
+
+
+def _container_cpus() -> float:
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return math.ceil(int(quota) / int(period))
+    except (OSError, ValueError):
+        return math.inf

@@ -1,0 +1,101 @@
+"""The description of a grader, which a worker process turns into a callable."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from lit_difrl.errors import UserError, require
+
+BUILT_IN = {
+    "math": "lit_difrl.rewards.maths.MathGrader",
+    "choice": "lit_difrl.rewards.choice.ChoiceGrader",
+    "exact": "lit_difrl.rewards.exact.ExactGrader",
+    "code": "lit_difrl.rewards.code.CodeGrader",
+}
+_SETTINGS = {"name", "class_path", "args", "init_args", "weight", "timeout"}
+
+
+@dataclass(frozen=True)
+class GraderSpec:
+    """One grader of a row."""
+
+    name: str
+    """`math`, `choice`, `exact`, `code`, or the import path of your own function or class."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for the class's constructor, or for every call of the function."""
+    weight: float = 1.0
+    """A row's reward is the weighted sum of its graders' rewards."""
+    timeout: float | None = None
+    """CPU seconds for one response. By default 5 for `math`, `choice` and `exact`, 30 for your
+    own, and none for `code`, which limits each test."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not (self.name in BUILT_IN or "." in self.name):
+            raise UserError(
+                f"Unknown grader {self.name!r}. Use {', '.join(BUILT_IN)}, or the import path "
+                "of your own, such as my_rewards.my_function."
+            )
+        require(
+            f"Grader {self.name!r}",
+            (_is_json_mapping(self.args), "its arguments must be a mapping of plain values"),
+            (_is_finite(self.weight), "weight must be a finite number"),
+            (
+                self.timeout is None or (_is_finite(self.timeout) and 0 < self.timeout <= 1e6),
+                "timeout must be a number of seconds above 0 and at most a million",
+            ),
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.weight, self.timeout))
+
+    @classmethod
+    def parse(cls, value: str | Mapping[str, Any] | GraderSpec) -> GraderSpec:
+        """Read a name, or a mapping. `class_path` and `init_args` stand for `name` and `args`."""
+        if isinstance(value, GraderSpec):
+            return value
+        if not isinstance(value, Mapping):
+            return cls(value)
+        unknown = [key for key in value if key not in _SETTINGS]
+        require(
+            f"Grader {dict(value)!r:.200}",
+            (not unknown, f"unknown settings {unknown}; its own arguments go under init_args"),
+            (("name" in value) != ("class_path" in value), "give either name or class_path"),
+            (not ("args" in value and "init_args" in value), "give either args or init_args"),
+        )
+        return cls(
+            name=value.get("name", value.get("class_path")),
+            args=value.get("args", value.get("init_args")) or {},
+            weight=value.get("weight", 1.0),
+            timeout=value.get("timeout"),
+        )
+
+    @property
+    def class_path(self) -> str:
+        return BUILT_IN.get(self.name, self.name)
+
+    @property
+    def key(self) -> str:
+        """Equal for two specs that build the same callable."""
+        return json.dumps([self.class_path, self.args]) if self.args else self.class_path
+
+    @property
+    def cpu_seconds(self) -> float | None:
+        if self.timeout is not None or self.class_path == BUILT_IN["code"]:
+            return self.timeout
+        return 5.0 if self.class_path in BUILT_IN.values() else 30.0
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _is_json_mapping(value: object) -> bool:
+    try:
+        json.dumps(value)
+    except (TypeError, ValueError):
+        return False
+    return isinstance(value, dict)
