@@ -3,10 +3,9 @@
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
-
-from lit_difrl.policy.hub import quiet
 
 END_OF_TEXT, TURN_START, TURN_END = 256, 257, 258
 TOKENS = 259
@@ -55,10 +54,13 @@ def tiny_model(folder, family="qwen3", seed=0, **config):
     }
     tokenizer = tiny_tokenizer()
     tokenizer.pad_token = tokenizer.convert_ids_to_tokens(settings["pad_token_id"])
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), quiet():
+    with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
-        model.lm_head.weight[TOKENS:] = 0  # as in a real model, a spare row is never the likeliest
-        model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
+    model.lm_head.weight.data[TOKENS:] = 0  # as in a real model, a spare row is never the likeliest
+    for part in (tokenizer, model.config, model.generation_config):
+        part.save_pretrained(folder)
+    # The model's own save_pretrained would spend seconds importing DeepSpeed.
+    weights = {name: parameter.data for name, parameter in model.named_parameters()}
+    save_file(weights, Path(folder) / "model.safetensors", metadata={"format": "pt"})
     return Path(folder)

@@ -40,7 +40,7 @@ _FULL_ATTENTION_FAMILIES = {"llada": "LLaDA", "dream": "Dream"}
 _FIXED_ROPE_TYPES = ("default", "linear", "yarn", "llama3")
 # Entries that belong to a checkpoint's remote code, or that ModelInfo carries instead.
 _NOT_ARCHITECTURE = (
-    *("model_type", "architectures", "auto_map", "fuse_cross_entropy", "is_causal"),
+    *("model_type", "architectures", "auto_map", "attn_implementation", "is_causal"),
     *("block_size", "bd_size", "mask_token_id", FORMAT_KEY),
 )
 
@@ -79,7 +79,7 @@ def inspect_model(name: str, revision: str | None = None) -> ModelInfo:
         block_size, shift = _saved_settings(name, written[FORMAT_KEY])
         autoregressive = block_size == 1 and shift
     else:
-        block_size = written.get("block_size") or written.get("bd_size") or family.block_size
+        block_size = _published_block_size(name, family, written)
         shift, autoregressive = family.shift, family.autoregressive
     mask_id = written.get("mask_token_id")
     return ModelInfo(name, revision, family, config, autoregressive, block_size, shift, mask_id)
@@ -123,6 +123,14 @@ def _architecture_config(name: str, family: Family, written: dict[str, Any]) -> 
         ),
     )
     return config
+
+
+def _published_block_size(name: str, family: Family, written: dict[str, Any]) -> int:
+    if family.autoregressive:  # its `block_size`, if it has one, is a training sequence's length
+        return family.block_size
+    # dllm's models share a model_type with OPDLM's, and only their names tell them apart.
+    usual = 32 if "diffusion-bd3lm" in name else family.block_size
+    return written.get("block_size") or written.get("bd_size") or usual
 
 
 def _saved_settings(name: str, saved: Any) -> tuple[int, bool]:

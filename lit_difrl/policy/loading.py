@@ -18,7 +18,7 @@ from lit_difrl.policy.hub import first_line, quiet
 from lit_difrl.policy.inspection import ModelInfo, inspect_model
 from lit_difrl.policy.lora import Adapter
 from lit_difrl.policy.model import Policy
-from lit_difrl.policy.tokens import add_mask_token, find_mask_id, find_stop_ids, load_tokenizer
+from lit_difrl.policy.tokens import find_mask_id, find_stop_ids, load_tokenizer, name_mask_token
 
 
 def load_policy(config: PolicyConfig, dtype: torch.dtype = torch.float32) -> Policy:
@@ -31,8 +31,9 @@ def load_policy(config: PolicyConfig, dtype: torch.dtype = torch.float32) -> Pol
         mask_id = find_mask_id(info, tokenizer, stop_ids, config.mask_token_id)
         if mask_id is None:
             _require_rows(info, len(tokenizer))
-            mask_id = add_mask_token(tokenizer)
+            mask_id = len(tokenizer)
             _start_at_mean(model, mask_id)
+        name_mask_token(tokenizer, mask_id)
         if config.gradient_checkpointing:
             model.activation_checkpointing_enable({"use_reentrant": False})
             model.disable_input_require_grads()  # only the reentrant kind needs that hook

@@ -16,6 +16,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from lit_difrl.errors import UserError
+from lit_difrl.policy import sdar
+from lit_difrl.policy.card import model_card
 from lit_difrl.policy.hub import first_line, quiet
 from lit_difrl.policy.inspection import FORMAT_KEY, FORMAT_VERSION
 from lit_difrl.policy.loading import require_matching_tensors
@@ -40,20 +42,30 @@ def save_policy(
         format: `sdar` is the layout that SDAR's serving engines read.
         extra_files: Text files, by name, that appear together with the model.
     """
+    if format not in ("transformers", "sdar"):
+        raise UserError(f"The format must be transformers or sdar, not {format!r}.")
     tensors = _checked_tensors(policy, dict(policy.whole_weights() if weights is None else weights))
-    config = _config(policy, tensors)
+    if format == "sdar":
+        sdar.require_exportable(policy)
+        tensors = sdar.tensors(tensors)
+        config, files = _config(policy, tensors) | sdar.config_entries(policy), dict(sdar.FILES)
+    else:
+        config, files = _config(policy, tensors), {}
     generation = copy.deepcopy(policy.model.generation_config)
     generation.eos_token_id = list(policy.stop_ids)
+    files |= {
+        "config.json": _as_json(config),
+        "generation_config.json": generation.to_json_string(),
+        "README.md": model_card(policy),
+        **(extra_files or {}),
+    }
     with _replacing(Path(folder)) as draft, quiet():
         save_torch_state_dict(tensors, draft, metadata={"format": "pt"})
-        policy.tokenizer.save_pretrained(draft)
-        files = {
-            "config.json": json.dumps(config, indent=2, sort_keys=True) + "\n",
-            "generation_config.json": generation.to_json_string(),
-            **(extra_files or {}),
-        }
+        _save_tokenizer(policy.tokenizer, draft)
         for name, text in files.items():
             (draft / name).write_text(text, encoding="utf-8")
+        for shard in draft.glob("*.safetensors"):  # safetensors lets only their owner read them
+            shutil.copymode(draft / "config.json", shard)
 
 
 def _checked_tensors(policy: Policy, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -69,8 +81,11 @@ def _checked_tensors(policy: Policy, weights: dict[str, Tensor]) -> dict[str, Te
         unexpected=weights.keys() - shapes.keys(),
         misshapen=[name for name in shapes.keys() & weights if weights[name].shape != shapes[name]],
     )
-    # Copied, because DeepSpeed's parameters are views of one buffer, which safetensors refuses.
-    return {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
+    # DeepSpeed's parameters are views of one buffer, which safetensors refuses, so copy views.
+    return {
+        name: weight.detach().to("cpu", copy=weight.untyped_storage().nbytes() != weight.nbytes)
+        for name, weight in weights.items()
+    }
 
 
 def _config(policy: Policy, tensors: dict[str, Tensor]) -> dict[str, Any]:
@@ -91,6 +106,22 @@ def _config(policy: Policy, tensors: dict[str, Tensor]) -> dict[str, Any]:
         "rope_theta": rope["rope_theta"],
         "rope_scaling": None if rope["rope_type"] == "default" else rope,
     }
+
+
+def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    """Save it in spellings that transformers 4, which serving engines still use, reads too."""
+    tokenizer.save_pretrained(folder)
+    path = folder / "tokenizer_config.json"
+    config = json.loads(path.read_text(encoding="utf-8"))
+    if config["tokenizer_class"] == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    path.write_text(_as_json(config), encoding="utf-8")
+
+
+def _as_json(config: dict[str, Any]) -> str:
+    return json.dumps(config, indent=2, sort_keys=True) + "\n"
 
 
 @contextmanager

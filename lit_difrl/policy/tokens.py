@@ -33,6 +33,7 @@ def load_tokenizer(info: ModelInfo, chat_template: str | None) -> Any:
         raise UserError(f"Cannot load the tokenizer of {info.name}: {first_line(error)}") from error
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # built from defaults, not files
         raise UserError(f"{info.name} has no tokenizer. Copy its tokenizer's files into it.")
+    tokenizer.init_kwargs.pop("auto_map", None)  # a saved copy has none of the remote code
 
     if chat_template is not None:
         tokenizer.chat_template = chat_template
@@ -101,7 +102,7 @@ def find_mask_id(
     usual = info.family.mask_id
     # Where a checkpoint's files spell its mask in two ways, the tokenizer appends the second
     # spelling as a token that was never trained. So a mask at the family's usual id comes first.
-    spelled_as_mask = usual and "mask" in str(tokenizer.added_tokens_decoder.get(usual)).lower()
+    spelled_as_mask = _looks_like_mask(str(tokenizer.added_tokens_decoder.get(usual)))
     candidates = (info.mask_id, usual if spelled_as_mask else None, tokenizer.mask_token_id, usual)
     own = next(filter(usable, candidates), None)
 
@@ -123,13 +124,19 @@ def find_mask_id(
     return requested if own is None else own
 
 
-def add_mask_token(tokenizer: Any) -> int:
-    """Append a mask token to the tokenizer, and return its id."""
-    vocabulary, spelling = tokenizer.get_vocab(), _NEW_MASK_TOKEN
-    while spelling in vocabulary:
-        spelling = f"<{spelling}>"
-    tokenizer.add_special_tokens({"mask_token": spelling})
-    return tokenizer.mask_token_id
+def _looks_like_mask(spelling: str) -> bool:
+    return "mask" in spelling.lower()
+
+
+def name_mask_token(tokenizer: Any, mask_id: int) -> None:
+    """Make `mask_id` the tokenizer's mask token, where that changes no text's encoding."""
+    if mask_id == len(tokenizer):
+        vocabulary, spelling = tokenizer.get_vocab(), _NEW_MASK_TOKEN
+        while spelling in vocabulary:
+            spelling = f"<{spelling}>"
+        tokenizer.add_special_tokens({"mask_token": spelling})
+    elif mask_id in tokenizer.added_tokens_decoder:
+        tokenizer.mask_token = tokenizer.added_tokens_decoder[mask_id]
 
 
 def require_same_tokenizer(a: Policy, b: Policy) -> None:
@@ -137,8 +144,7 @@ def require_same_tokenizer(a: Policy, b: Policy) -> None:
     ours, theirs = _spellings(a), _spellings(b)
     for token in sorted(ours.keys() | theirs.keys()):
         spellings = (ours.get(token), theirs.get(token))
-        only_a_mask = None in spellings and token in (a.mask_id, b.mask_id)
-        if spellings[0] != spellings[1] and not only_a_mask:
+        if spellings[0] != spellings[1]:
             here, there = ("unused" if text is None else repr(text) for text in spellings)
             raise UserError(
                 f"{a.source} and {b.source} have different tokenizers: id {token} is {here} in "
@@ -148,5 +154,10 @@ def require_same_tokenizer(a: Policy, b: Policy) -> None:
 
 
 def _spellings(policy: Policy) -> dict[int, str]:
-    masks = (policy.mask_id, policy.tokenizer.mask_token_id)
-    return {i: text for text, i in policy.tokenizer.get_vocab().items() if i not in masks}
+    """What each id stands for, leaving out every added token that is spelled as a mask."""
+    added = policy.tokenizer.added_tokens_decoder
+    return {
+        token: text
+        for text, token in policy.tokenizer.get_vocab().items()
+        if not (token in added and _looks_like_mask(text))
+    }

@@ -1,0 +1,92 @@
+"""Shows responses being denoised, live in a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.text import Text
+
+from lit_difrl.report.text import printable
+from lit_difrl.types import Trajectory
+
+MASK = "░"
+_STYLES = {"masked": "dim", "new": "bold reverse cyan", "old": ""}
+_LEAST_LINES = 3
+"""Of one prompt: its heading, a line of the response and a gap."""
+_MOST_TOKENS = 4000
+"""More than a screen holds, so that a frame's cost does not grow with the response."""
+
+Response = list[int | None]
+"""The token ids so far, with None where a position is still masked."""
+
+
+@dataclass
+class DenoisingView:
+    """A rich renderable. `update` only keeps the ids, so frames that are not drawn cost nothing."""
+
+    prompts: Sequence[str]
+    decode: Callable[[list[int]], str]
+    stop_ids: Collection[int]
+    max_new_tokens: int
+    _last_two: dict[int, tuple[Response, Response]] = field(default_factory=dict)
+
+    def update(self, responses: dict[int, Response]) -> None:
+        """Take in a round: the responses that are being decoded, by their prompt's index."""
+        self._last_two = {
+            index: (self._last_two.get(index, ([], []))[1], response)
+            for index, response in responses.items()
+        }
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        active, height = sorted(self._last_two.items()), console.height - 2
+        shown = active[: max(1, height // _LEAST_LINES)]
+        for index, (before, now) in shown:
+            yield _heading(self.prompts[index], one_line=True)
+            lines = self._response(before, now).wrap(console, options.max_width)
+            yield from list(lines)[-max(1, height // len(shown) - 2) :]
+            yield Text()
+        if len(active) > len(shown):
+            yield Text(f"and {len(active) - len(shown)} more", "dim")
+
+    def _response(self, before: Response, now: Response) -> Text:
+        """Masks as shaded cells, and the last round's tokens highlighted."""
+        end = next((i for i, token in enumerate(now) if token in self.stop_ids), len(now))
+        end = min(end, self.max_new_tokens)
+
+        def kind(place: int) -> str:
+            if now[place] is None:
+                return "masked"
+            return "old" if place < len(before) and before[place] is not None else "new"
+
+        text = Text()
+        for name, places in groupby(range(max(0, end - _MOST_TOKENS), end), kind):
+            run = [now[place] for place in places]
+            known = [token for token in run if token is not None]
+            text.append(printable(self.decode(known)) if known else MASK * len(run), _STYLES[name])
+        return text
+
+
+def print_responses(
+    console: Console, prompts: Sequence[str], trajectories: Sequence[Trajectory], seconds: float
+) -> None:
+    """The finished responses under their prompts, then how fast they came."""
+    for prompt, trajectory in zip(prompts, trajectories, strict=True):
+        console.print(_heading(prompt), soft_wrap=True)
+        console.print(Text(printable(trajectory.text)), soft_wrap=True)
+        if trajectory.truncated:
+            console.print(Text("(cut off by --max_new_tokens)", "yellow"))
+        console.print()
+    tokens = sum(trajectory.length for trajectory in trajectories)
+    rounds = sum(trajectory.round_count for trajectory in trajectories)
+    speed = f"{tokens / rounds:.2f} tokens a round, {tokens / seconds:.1f} tokens/s"
+    console.print(Text(f"{tokens} tokens in {rounds} rounds: {speed}", "dim"))
+
+
+def _heading(prompt: str, one_line: bool = False) -> Text:
+    if one_line:
+        line = " ".join(printable(prompt).split())
+        return Text(f"> {line}", "bold", no_wrap=True, overflow="ellipsis")
+    return Text(f"> {printable(prompt)}", "bold")
