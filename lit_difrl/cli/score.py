@@ -1,0 +1,170 @@
+"""`lit-difrl score`: grade responses that a file already holds. Nothing here imports torch."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from lit_difrl.cli.score_input import Entry, read_entries
+from lit_difrl.data.source import Source
+from lit_difrl.errors import UserError
+from lit_difrl.report.text import printable
+from lit_difrl.rewards import Grade, GraderPool, GraderSpec
+from lit_difrl.rewards.records import json_safe
+from lit_difrl.rewards.spec import BUILT_IN
+from lit_difrl.rewards.tally import Tally
+
+_ROWS_AT_ONCE = 2048
+_EXAMPLES_SHOWN = 3
+
+
+def main(argv: list[str]) -> None:
+    options = _parser().parse_args(argv)
+    if options.out and options.out.resolve() == options.file.resolve():
+        raise UserError(f"--out would overwrite {options.file}; give it another name")
+    source = Source(
+        source=str(options.file),
+        graders=[_grader(text) for text in options.grader] or None,
+        columns=dict(map(_column, options.column)) or None,
+        encoding=options.encoding,
+        decimal=options.decimal,
+    )
+    total, by_domain = Tally(), dict[str, Tally]()
+    failures: list[str] = []
+    with GraderPool(options.workers) as pool, _output(options.out) as out:
+        for entry, grade in _graded(pool, read_entries(source, _warn)):
+            for tally in (total, by_domain.setdefault(entry.row.domain, Tally())):
+                tally.add(entry.row.id, grade)
+            if grade.failure and len(failures) < _EXAMPLES_SHOWN:
+                failures.append(f"{entry.place}: {grade.failure}")
+            if out:
+                print(json.dumps(_with_grade(entry.fields, grade)), file=out)
+        if not total.graded:
+            raise UserError(_why_nothing_was_graded(options.file, failures))
+    if failures:
+        _warn(f"a grader failed on {total.failures:,} of {total.rows:,} rows, such as")
+        for failure in failures:
+            _warn(f"  {failure}")
+    domains = {domain: tally.summary() for domain, tally in by_domain.items()}
+    print(json.dumps(total.summary() | {"domains": domains}))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lit-difrl score",
+        description="Grade rows that already have a response, and print one JSON object.",
+    )
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE", help="a data file, or a samples file of a run")
+    add(
+        "--grader",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help=f"{', '.join(BUILT_IN)}, the import path of your own, or a mapping such as"
+        " '{class_path: my.f, weight: 0.5}'. Repeat it to combine graders."
+        " By default, the one that fits each row",
+    )
+    add("--out", type=Path, metavar="GRADED.jsonl", help="write each row back with its reward")
+    add(
+        "--column",
+        action="append",
+        default=[],
+        metavar="FIELD=COLUMN",
+        help="read a field from another column, such as response=solution",
+    )
+    add("--encoding", help="of a text file that is not UTF-8, UTF-16 or UTF-32, such as cp1252")
+    add("--decimal", choices=["point", "comma"], help="the decimal mark of numeric answers")
+    add("--workers", type=int, metavar="N", help="grading processes; by default one for each CPU")
+    return parser
+
+
+def _grader(text: str) -> GraderSpec:
+    if not text.lstrip().startswith("{"):
+        return GraderSpec(text)
+    import yaml
+
+    try:
+        return GraderSpec.parse(yaml.safe_load(text))
+    except yaml.YAMLError:
+        raise UserError(f"--grader {text!r} is neither a name nor a YAML mapping") from None
+
+
+def _column(text: str) -> tuple[str, str]:
+    field, _, column = text.partition("=")
+    if not (field and column):
+        raise UserError(f"--column takes FIELD=COLUMN, such as response=solution, not {text!r}")
+    return field, column
+
+
+def _graded(pool: GraderPool, entries: Iterator[Entry]) -> Iterator[tuple[Entry, Grade]]:
+    unparsable: dict[str, None] = {}
+    while chunk := list(itertools.islice(entries, _ROWS_AT_ONCE)):
+        rows = [entry.row for entry in chunk]
+        maths = (row for row in rows if any(spec.name == "math" for spec in row.graders))
+        unparsable |= dict.fromkeys(pool.unparsable_answers(r.answer for r in maths if r.answer))
+        grades = pool.grade(rows, [entry.response for entry in chunk])
+        for entry, grade in zip(chunk, grades, strict=True):
+            # The model never saw such a prompt, and evaluation counts it as wrong.
+            unanswered = entry.fields.get("stop_reason") == "overlong_prompt" and entry.row.graders
+            yield entry, Grade(0.0, False) if unanswered else grade
+    if unparsable:
+        shown = ", ".join(f"{answer!r:.60}" for answer in list(unparsable)[:_EXAMPLES_SHOWN])
+        _warn(
+            f"{len(unparsable):,} gold answers do not parse as maths, so were compared as text,"
+            f" such as {shown}"
+        )
+
+
+def _with_grade(fields: dict[str, Any], grade: Grade) -> dict[str, Any]:
+    # In AQuA and files like it, `correct` is the gold answer, which must survive.
+    taken = not isinstance(fields.get("correct"), bool | None)
+    return json_safe(fields) | {
+        "reward": grade.reward,
+        "is_correct" if taken else "correct": grade.correct,
+        "extracted": grade.extracted,
+        "failure": grade.failure,
+    }
+
+
+@contextmanager
+def _output(path: Path | None) -> Iterator[TextIO | None]:
+    """A file that takes the place of `path` only once it is complete."""
+    if path is None:
+        yield None
+        return
+    # A device or pipe, such as /dev/stdout, must be written to and not replaced.
+    in_place = path.exists() and not path.is_file()
+    final = path.resolve()
+    partial = path if in_place else final.with_name(f".{final.name}.{os.getpid()}.partial")
+    try:
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("w", encoding="utf-8") as file:
+            yield file
+        if not in_place:
+            partial.replace(final)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror or error}") from None
+    finally:
+        if not in_place and os.path.exists(partial):
+            partial.unlink()
+
+
+def _why_nothing_was_graded(file: Path, failures: list[str]) -> str:
+    if failures:
+        return "\n".join(["No row was graded, because the grader failed:", *failures])
+    return (
+        f"No row of {file} can be graded: none has an answer or tests that its grader can use."
+        " Name the answer's column with --column answer=NAME, or choose a grader with --grader."
+    )
+
+
+def _warn(message: str) -> None:
+    print(printable(message), file=sys.stderr)

@@ -1,0 +1,61 @@
+"""What is worth saying about rows before a run starts. Each check yields warnings."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from lit_difrl.data import templates
+from lit_difrl.data.rows import Rows
+from lit_difrl.data.shapes import Gold
+from lit_difrl.data.source import Source
+from lit_difrl.errors import UserError
+
+
+def check_settings(rows: Rows, given: Source) -> Iterator[str]:
+    """Settings that would otherwise do nothing, silently."""
+    for domain in given.domains or {}:
+        if domain.lower() not in rows.domains:
+            yield f"no row has the domain {domain!r}; they have {rows.domains[:20]}"
+    known = {"question", "choices", *rows.table.summary.columns}
+    for template in {form.template for form in rows.formats.values() if form.template}:
+        named = templates.placeholders(template)
+        if not named & known - {"choices"}:
+            raise UserError(
+                f"{given.source}: the template {template!r} would give every row the same prompt;"
+                " put {question} in it"
+            )
+        for name in sorted(named - known):
+            if len(name) > 2:  # Shorter ones are LaTeX, like the b of \frac{a}{b}.
+                yield f"the template's {{{name}}} is not a column, so it is kept as text"
+    wanted = {d for d, form in rows.formats.items() if d != "chat" and form.graders != []}
+    has_gold = rows.table.index["gold"] != Gold.NONE
+    unused = np.flatnonzero(has_gold & rows.in_domains(wanted) & ~rows.graded_by())
+    if len(unused):
+        yield (
+            f"{len(unused):,} rows, such as {rows[int(unused[0])].id!r}, have an answer or tests"
+            " that no grader fits, and will not be graded. Set `graders` for them"
+        )
+
+
+def find_repeats(train: Sequence[Rows], evaluation: Mapping[str, Rows]) -> Iterator[str]:
+    """Prompts are compared before templates, so that a changed instruction hides no leak."""
+    trained = np.empty(0, np.uint64)
+    if train:
+        prompts = np.concatenate([rows.table.index["prompt"] for rows in train])
+        trained = _distinct(prompts)
+        if repeats := len(prompts) - len(trained):
+            yield f"{repeats:,} of {len(prompts):,} training prompts are duplicates"
+    for name, rows in evaluation.items():
+        prompts = rows.table.index["prompt"]
+        if repeats := len(prompts) - len(_distinct(prompts)):
+            yield f"{repeats:,} of {len(prompts):,} prompts in evaluation set {name!r} are duplicates"
+        if leaked := int(np.isin(prompts, trained).sum()):
+            yield (
+                f"{leaked:,} of {len(prompts):,} prompts in evaluation set {name!r} are also in"
+                " the training data"
+            )
+
+
+def _distinct(values: np.ndarray) -> np.ndarray:
+    ordered = np.sort(values)
+    return ordered[np.append(True, ordered[1:] != ordered[:-1])]

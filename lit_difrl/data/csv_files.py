@@ -1,0 +1,102 @@
+"""CSV and TSV as spreadsheets save them: any delimiter, titles above the header, blank rows."""
+
+import csv
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+from typing import NamedTuple, TextIO
+
+from lit_difrl.data.records import MAX_RECORD_CHARACTERS, TOO_LARGE, Record, brief, fold
+from lit_difrl.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_DELIMITERS = ",\t;|"
+_HEADER_WITHIN_LINES = 50
+_USUAL_COLUMNS = {"question", "problem", "prompt", "messages", "answer", "response", "chosen"}
+
+
+class _Header(NamedTuple):
+    line: int
+    delimiter: str
+    cells: list[str]
+
+
+def read_csv(text: TextIO, name: str, columns: Collection[str]) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
+    lines = _lines(text, name)
+    top = list(islice(lines, _HEADER_WITHIN_LINES))
+    if not any(line.strip() for line in top):
+        return
+    header = _find_header(top, name, _USUAL_COLUMNS | {fold(column) for column in columns})
+    names = [cell.strip() for cell in header.cells]
+    needed = max(index for index, column in enumerate(names) if column) + 1
+    # Space around a value belongs to it, unless the header shows that the file is padded.
+    padded = names != header.cells
+    reader = csv.reader(
+        chain(top[header.line :], lines),
+        delimiter=header.delimiter,
+        skipinitialspace=padded,
+        strict=True,
+    )
+    while True:
+        place = f"{name}, line {header.line + reader.line_num + 1}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise UserError(
+                f'{place}: {error}. A value that starts with " must end with one, and have each "'
+                " inside it doubled"
+            ) from None
+        if cells is None:
+            return
+        stripped = [cell.strip() for cell in cells]
+        if not any(stripped) or stripped == names:
+            continue
+        if len(cells) < needed or any(stripped[len(names) :]):
+            problem = (
+                f"{len(cells)} cells under a header of {len(names)}, from {brief(cells[0])}. Quote"
+                f" values that hold {header.delimiter!r}, and remove lines that are not rows"
+            )
+            yield Record({}, place, problem)
+            continue
+        pairs = zip(names, stripped if padded else cells, strict=False)
+        yield Record({k: v for k, v in pairs if k}, place, delimiter=header.delimiter)
+
+
+def _lines(text: TextIO, name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_RECORD_CHARACTERS:
+            raise UserError(f"{name}, line {number}: {TOO_LARGE}")
+        yield line.lstrip("\ufeff")
+
+
+def _find_header(top: list[str], name: str, known: set[str]) -> _Header:
+    """The first line that names the most known columns."""
+    candidates = [
+        _Header(number, delimiter, next(csv.reader([line[:100_000]], delimiter=delimiter), []))
+        for number, line in enumerate(top, 1)
+        for delimiter in _DELIMITERS
+    ]
+
+    def known_in(header: _Header) -> int:
+        return len(known & {fold(cell.strip(' "')) for cell in header.cells})
+
+    header = max(candidates, key=known_in)
+    if not known_in(header):
+        first = next(line.strip() for line in top if line.strip())
+        raise UserError(
+            f"{name}: found no header with a question, problem, prompt or messages column; the"
+            f" file starts with {brief(first)}. Add a header, or name the column with"
+            " `columns: {question: NAME}`"
+        )
+    if any(cell.startswith(' "') for cell in header.cells):
+        cells = [" " + cell.strip(' "') for cell in header.cells]
+        header = header._replace(cells=cells)
+    repeated = [c for c, n in Counter(map(str.strip, header.cells)).items() if c and n > 1]
+    if repeated:
+        raise UserError(f"{name}, line {header.line}: two columns are called {repeated[0]!r}")
+    if any(line.strip(_DELIMITERS + " \n") for line in top[: header.line - 1]):
+        log.warning("%s: skipped the text above the header, which is line %d", name, header.line)
+    return header

@@ -1,0 +1,226 @@
+"""The LightningDataModule: the prompt stream, the evaluation sets and their graders."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from lightning.pytorch import LightningDataModule
+
+from lit_difrl.data import checks
+from lit_difrl.data.loading import load_rows
+from lit_difrl.data.rows import Rows
+from lit_difrl.data.source import Source, Stage
+from lit_difrl.data.stream import Mixture, Order, Ordering, PromptStream
+from lit_difrl.errors import UserError, require
+from lit_difrl.rewards import GraderPool
+from lit_difrl.types import Batch, Grade, Response, Row
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    """One entry of `data.eval`, loaded."""
+
+    name: str
+    rows: Sequence[Row]
+    samples_per_prompt: int
+    max_new_tokens: int | None
+    fingerprint: str
+
+
+class DataModule(LightningDataModule):
+    """The rows that a run trains and evaluates on.
+
+    Args:
+        train: The sources to train on, mixed together.
+        eval: The sets to evaluate on, by name.
+        prompts_per_step: The prompts in one step, over all ranks.
+        stages: For continual training, in place of `train`: stages with their own data and length.
+        max_prompt_tokens: Longer prompts are dropped and counted. In evaluation they are wrong.
+        order: `shuffled` visits each row once an epoch, and `random` draws with replacement.
+        ordered_epochs: How many epochs keep the files' order first, as a curriculum.
+        ungraded_domains: Domains whose training rollouts are not graded, to save the time.
+        grader_workers: Grading processes for each rank. By default its share of the CPUs.
+    """
+
+    def __init__(
+        self,
+        train: list[Source] | None = None,
+        eval: dict[str, Source] | None = None,
+        prompts_per_step: int = 16,
+        stages: list[Stage] | None = None,
+        max_prompt_tokens: int | None = None,
+        order: Order = "shuffled",
+        ordered_epochs: int = 0,
+        ungraded_domains: list[str] | None = None,
+        grader_workers: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.train, self.eval, self.stages = train or [], eval or {}, stages or []
+        self.prompts_per_step = prompts_per_step
+        self.max_prompt_tokens = max_prompt_tokens
+        self.order, self.ordered_epochs = order, ordered_epochs
+        self.ungraded_domains = {domain.lower() for domain in ungraded_domains or ()}
+        self.grader_workers = grader_workers
+        self.eval_sets: list[EvalSet] = []
+        self._stream: PromptStream | None = None
+        self._eval_rows: dict[str, Rows] | None = None
+        self._pool: GraderPool | None = None
+        self._check_settings()
+
+    def setup(self, stage: str) -> None:
+        """Load and check the rows, once. Only `fit` loads the training data."""
+        fresh: list[Rows] = []
+        if stage == "fit" and self._stream is None:
+            self._stream = self._load_stream()
+            fresh += self._stream.sources
+        if self._eval_rows is None:
+            self._eval_rows = {name: self._load(s, "test") for name, s in self.eval.items()}
+            self.eval_sets = [_eval_set(name, rows) for name, rows in self._eval_rows.items()]
+            fresh += self._eval_rows.values()
+        if fresh:
+            self._check_rows(fresh, self._eval_rows)
+
+    def teardown(self, stage: str) -> None:
+        if self._pool is not None:
+            self._pool.close()
+            self._pool = None
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+
+    @property
+    def stream(self) -> PromptStream:
+        if self._stream is None:
+            raise RuntimeError('the training data is loaded by setup("fit")')
+        return self._stream
+
+    def train_dataloader(self) -> "_Batches":
+        return _Batches(self)
+
+    def val_dataloader(self) -> "_OneBatch":
+        return _OneBatch(self.eval_sets)
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        return batch
+
+    def grade(
+        self, rows: Sequence[Row], responses: Sequence[Response], training: bool
+    ) -> list[Grade]:
+        """A grade for each response. It is `Grade()` for rows that are not graded."""
+        skipped = self.ungraded_domains if training else ()
+        wanted = [i for i, row in enumerate(rows) if row.graders and row.domain not in skipped]
+        grades = [Grade()] * len(rows)
+        if wanted:
+            found = self._graders.grade([rows[i] for i in wanted], [responses[i] for i in wanted])
+            for index, grade in zip(wanted, found, strict=True):
+                grades[index] = grade
+        return grades
+
+    @property
+    def _graders(self) -> GraderPool:
+        if self._pool is None:
+            self._pool = GraderPool(self.grader_workers)
+        return self._pool
+
+    def _check_settings(self) -> None:
+        stage_names = [stage.name for stage in self.stages]
+        trained = [*self.train, *(source for stage in self.stages for source in stage.train)]
+        counts = ("prompts_per_step", "max_prompt_tokens", "grader_workers")
+        require(
+            "data",
+            *(
+                (getattr(self, name) is None or getattr(self, name) >= 1, f"{name} must be above 0")
+                for name in counts
+            ),
+            (self.ordered_epochs >= 0, "ordered_epochs must not be negative"),
+            (self.order in ("shuffled", "random"), "order must be shuffled or random"),
+            (not (self.train and self.stages), "give train or stages, not both (set `train: []`)"),
+            (len(set(stage_names)) == len(stage_names), "each stage needs a name of its own"),
+            *(
+                # They become parts of metrics' and files' names.
+                (_is_plain(name), f"the name {name!r} may hold only letters, digits and _ - + .")
+                for name in [*self.eval, *stage_names]
+            ),
+            (
+                all(source.samples_per_prompt is None for source in trained),
+                "a source's samples_per_prompt is for evaluation; set model.samples_per_prompt",
+            ),
+            (
+                all(source.repeat is None for source in self.eval.values()),
+                "repeat is for training; an evaluation set takes samples_per_prompt",
+            ),
+        )
+
+    def _load_stream(self) -> PromptStream:
+        if not (self.train or self.stages):
+            raise UserError("data.train is empty; give it a source, like [{source: rows.jsonl}]")
+        seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
+        ordering = Ordering(seed, self.order, self.ordered_epochs)
+        groups = [stage.train for stage in self.stages] or [self.train]
+        # A source that several stages replay is read, and counted, once.
+        distinct = {repr(source): source for group in groups for source in group}
+        loaded = {key: self._load(source, "train") for key, source in distinct.items()}
+        mixtures = [
+            Mixture([loaded[repr(source)] for source in group], ordering, number)
+            for number, group in enumerate(groups)
+        ]
+        stream = PromptStream(mixtures, self.prompts_per_step, self.stages, self.ungraded_domains)
+        domains = {domain for rows in stream.sources for domain in rows.domains}
+        for domain in sorted(self.ungraded_domains - domains):
+            self._warn(f"data.ungraded_domains: no training row has the domain {domain!r}")
+        return stream
+
+    def _load(self, source: Source, split: str) -> Rows:
+        return load_rows(source, split, warn=self._warn)
+
+    def _check_rows(self, fresh: list[Rows], evaluation: dict[str, Rows]) -> None:
+        if specs := [spec for rows in fresh for spec in rows.grader_specs]:
+            self._graders.check(specs)
+        for note in checks.find_repeats(self._stream.sources if self._stream else [], evaluation):
+            self._warn(note)
+
+    def _warn(self, message: str) -> None:
+        if self.trainer is None or self.trainer.is_global_zero:
+            log.warning("%s", message)
+
+
+class _Batches:
+    """One endless epoch, which picks up at the trainer's step."""
+
+    def __init__(self, data: DataModule) -> None:
+        self._data = data
+
+    def __iter__(self) -> Iterator[Batch]:
+        # A generator, so that the step is read at the first batch, after any checkpoint's.
+        done = self._data.trainer.global_step if self._data.trainer else 0
+        for step in count(done + 1):
+            yield self._data.stream.batch(step)
+
+
+class _OneBatch:
+    """All sets at once. Lightning would take a plain list for several dataloaders."""
+
+    def __init__(self, sets: list[EvalSet]) -> None:
+        self._batches = [sets] if sets else []
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[list[EvalSet]]:
+        return iter(self._batches)
+
+
+def _eval_set(name: str, rows: Rows) -> EvalSet:
+    caps = [form.max_new_tokens for form in rows.formats.values()]
+    longest = None if None in caps else max(cap or 0 for cap in caps)
+    return EvalSet(name, rows, rows.source.samples_per_prompt or 1, longest, rows.fingerprint)
+
+
+def _is_plain(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w+.-]*", name))

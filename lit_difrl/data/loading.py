@@ -1,0 +1,97 @@
+"""From a `Source` to its rows. Nothing here imports torch."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from lit_difrl.data import checks
+from lit_difrl.data.origins import Origin, locate
+from lit_difrl.data.records import find, fold, folded, is_blank
+from lit_difrl.data.rows import Rows
+from lit_difrl.data.shapes import ShapeReader
+from lit_difrl.data.source import Source
+from lit_difrl.data.table import Summary, Table, TableWriter
+from lit_difrl.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_PROBLEMS_SHOWN = 5
+_READING = ("encoding", "decimal", "columns", "where", "limit", "skip_bad_rows", "shuffle_choices")
+
+
+def load_rows(
+    source: Source,
+    default_split: str = "test",
+    *,
+    need_prompt: bool = True,
+    warn: Callable[[str], None] = log.warning,
+) -> Rows:
+    """Read and check a source. Large ones are read once, and mapped from a cache after that.
+
+    Without `need_prompt`, a record may lack its question, which is enough to grade a response.
+    """
+    origin = locate(source, default_split)
+    fill = partial(_read, origin, need_prompt)
+    if origin.version is None:
+        table = Table.in_memory(fill)
+    else:
+        settings = [getattr(origin.source, name) for name in (*_READING, "domain")]
+        table = Table.cached(repr((origin.version, settings, need_prompt)), fill)
+    rows = Rows(origin.name, origin.source, table)
+    for note in [*table.summary.notes, *checks.check_settings(rows, source)]:
+        warn(f"{source.source}: {note}")
+    return rows
+
+
+def _read(origin: Origin, need_prompt: bool, writer: TableWriter) -> Summary:
+    source = origin.source
+    shapes = ShapeReader(source, need_prompt)
+    problems: list[str] = []
+    kept = bad = filtered = 0
+    names: dict[str, object] = {}
+    unseen = _named_columns(source)
+    for record in origin.records():
+        try:
+            if record.problem:
+                raise UserError(record.problem)
+            fields = folded(record.fields)
+            if all(map(is_blank, fields.values())):
+                continue
+            names.update(record.fields)
+            if unseen:
+                unseen = {column for column in unseen if find(fields, column) is None}
+            if not shapes.keeps(fields):
+                filtered += 1
+                continue
+            writer.add(shapes.read(record, fields))
+            kept += 1
+        except UserError as error:
+            bad += 1
+            if len(problems) < _PROBLEMS_SHOWN:
+                problems.append(f"{record.place}: {error}")
+            elif not source.skip_bad_rows:
+                break
+        if kept == source.limit:
+            break
+
+    listed = "\n".join([*problems, "... and more"] if bad > len(problems) else problems)
+    if bad and not (kept and source.skip_bad_rows):
+        fix = "\nMend the file, or set the source's `skip_bad_rows: true`." if kept else ""
+        raise UserError(listed + fix)
+    columns = [fold(name) for name in names]
+    if names and (missing := sorted(name for name in unseen if fold(name) not in columns)):
+        raise UserError(
+            f"{source.source} has no column {missing[0]!r}; it has {list(names)[:30]}".rstrip()
+        )
+    if not kept:
+        cause = f": none of its {filtered:,} passes `where: {source.where}`" if filtered else ""
+        raise UserError(f"{source.source} has no rows{cause}")
+    notes = [f"left out {bad:,} bad rows:\n{listed}"] if bad else []
+    return writer.summary(columns, notes)
+
+
+def _named_columns(source: Source) -> set[str]:
+    named = {column for column, wanted in (source.where or {}).items() if wanted is not None}
+    for column in (source.columns or {}).values():
+        named.update([column] if isinstance(column, str) else column or ())
+    return named

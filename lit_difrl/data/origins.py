@@ -1,0 +1,128 @@
+"""Where a source's records come from: files, a folder, the Hub or the built-in task."""
+
+import glob
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from pathlib import Path
+
+from lit_difrl.bundle import bundled
+from lit_difrl.data import benchmarks, hub, lookup
+from lit_difrl.data.files import SUFFIXES, read_file
+from lit_difrl.data.records import Record, find, folded
+from lit_difrl.data.source import Source, overlay
+from lit_difrl.errors import UserError
+
+_CACHE_FROM_BYTES = 4 * 2**20
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str
+    source: Source
+    """The user's settings, over those of the benchmark or task that they name."""
+    records: Callable[[], Iterator[Record]]
+    version: str | None = None
+    """Changes with the records. None where they are too few to be worth a cache."""
+
+
+def locate(source: Source, default_split: str) -> Origin:
+    name = source.source
+    if name in lookup.GRADERS:
+        _refuse(source, "a built-in task", "path", "config", "file", "revision")
+        split = source.split or default_split
+        task = Source(name, limit=lookup.DEFAULT_ROWS.get(split), graders=[lookup.GRADERS[name]])
+        return Origin(name, overlay(task, source), lambda: lookup.lookup_records(split))
+    definition = benchmarks.find(name)
+    if definition is None:
+        _refuse(source, "no benchmark", "path")
+        return _open(source, default_split)
+    benchmark = benchmarks.read(definition)
+    if source.path is None:
+        origin = _open(overlay(benchmark, replace(source, source=benchmark.source)), default_split)
+    else:
+        origin = _open_local_copy(benchmark, source, default_split)
+    return replace(origin, name=definition.stem)
+
+
+def _open_local_copy(benchmark: Source, source: Source, default_split: str) -> Origin:
+    assert source.path is not None
+    path = Path(source.path).expanduser()
+    if not path.exists() and not glob.glob(str(path)):
+        raise UserError(f"{source.source}: its local copy {source.path} does not exist")
+    if not path.is_dir():
+        benchmark = replace(benchmark, config=None, split=None, file=None)
+        source = replace(source, split=None)
+    benchmark = replace(benchmark, revision=None)
+    origin = _open(overlay(benchmark, replace(source, source=source.path)), default_split)
+    # A copy may be in another shape that we know, such as OPDLM's, where the mapping is no use.
+    first = folded(next(origin.records(), Record({}, "")).fields)
+    mapping = {
+        field: column
+        for field, column in (benchmark.columns or {}).items()
+        if not column or find(first, column if isinstance(column, str) else column[0]) is not None
+    }
+    return replace(origin, source=replace(origin.source, columns=mapping | (source.columns or {})))
+
+
+def _open(source: Source, default_split: str) -> Origin:
+    name = source.source
+    path = Path(name).expanduser()
+    if path.is_dir() and source.file:
+        return _open_files(source, _matching(path / source.file) or [path / source.file])
+    sample = bundled("data") / f"{name}.jsonl"
+    if files := _matching(path) or ([sample] if sample.is_file() else []):
+        _refuse(source, "a file", "config", "split", "file", "revision")
+        return _open_files(source, files)
+    if path.exists() and not path.is_dir():
+        raise UserError(f"{name} is not a plain file; save its content in one")
+    if not path.is_dir() and (path.suffix.lower() in SUFFIXES or not _HUB_ID.fullmatch(name)):
+        raise UserError(_not_found(name))
+    if source.file:
+        return _open_files(source, [hub.download(name, source.file, source.revision)])
+    version, records = hub.open_split(source, source.split or default_split)
+    return Origin(path.name, source, records, version)
+
+
+def _matching(path: Path) -> list[Path]:
+    if path.exists():
+        return [path] if path.is_file() else []
+    return sorted(p for p in map(Path, glob.glob(str(path), recursive=True)) if p.is_file())
+
+
+def _open_files(source: Source, paths: list[Path]) -> Origin:
+    if not paths[0].is_file():
+        raise UserError(f"{paths[0]} does not exist")
+    named = [c for c in (source.columns or {}).values() if isinstance(c, str)]
+
+    def records() -> Iterator[Record]:
+        for path in paths:
+            yield from read_file(path, source.encoding, named)
+
+    stats = [path.stat() for path in paths]
+    # The change time catches an edit that kept the size and restored the modification time.
+    stamps = [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
+    version = repr(([str(path.resolve()) for path in paths], stamps))
+    size = sum(stat.st_size for stat in stats) * (10 if paths[0].suffix in _PACKED else 1)
+    name = paths[0].name.partition(".")[0] or paths[0].name
+    return Origin(name, source, records, version if size >= _CACHE_FROM_BYTES else None)
+
+
+_PACKED = (".gz", ".parquet")
+
+
+def _refuse(source: Source, kind: str, *settings: str) -> None:
+    if given := [name for name in settings if getattr(source, name) is not None]:
+        raise UserError(f"{source.source} is {kind}, so it takes no {' or '.join(given)}")
+
+
+def _not_found(name: str) -> str:
+    path = Path(name)
+    if path.suffix or len(path.parts) > 1:
+        return f"the data file {name} does not exist (looked for {path.absolute()})"
+    names = [*benchmarks.names(), *lookup.GRADERS]
+    close = get_close_matches(name.lower(), names, n=1)
+    hint = f"Did you mean {close[0]}?" if close else f"The names are {', '.join(names)}."
+    return f"{name!r} is not a file, a Hub id like owner/name, a benchmark or a task. {hint}"

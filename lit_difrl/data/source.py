@@ -1,0 +1,134 @@
+"""The settings that say which rows to read, and how to put them to the model."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, TypeVar
+
+from lit_difrl.errors import require
+from lit_difrl.rewards import GraderSpec
+
+
+@dataclass
+class Example:
+    """A few-shot example: one user turn and its reply."""
+
+    question: str
+    """The user's turn. It goes through the template too."""
+    response: str
+    """The assistant's reply."""
+
+
+@dataclass(kw_only=True)
+class RowFormat:
+    """How a record becomes a prompt, and how its responses are graded."""
+
+    template: str | None = None
+    """The user's turn, with `{question}`, `{choices}` or `{COLUMN}`. Other braces are kept."""
+    system: str | None = None
+    """The system prompt. "" gives no system turn at all, not even the chat template's own."""
+    few_shot: list[Example] | None = None
+    """Turns to put before the question."""
+    prefill: str | None = None
+    """Text that opens the assistant's turn. The response continues it."""
+    chat_options: dict[str, Any] | None = None
+    """Arguments of `apply_chat_template`, such as `enable_thinking` or `chat_template`."""
+    graders: list[str | GraderSpec] | None = None
+    """Graders' names, class paths or full specs. By default, the one that fits each row."""
+    max_new_tokens: int | None = None
+    """A cap on the length of responses."""
+
+    def __post_init__(self) -> None:
+        require("data", _at_least_one("max_new_tokens", self.max_new_tokens))
+
+
+@dataclass
+class Source(RowFormat):
+    """One data set. A setting left out is the benchmark's own, if `source` names one."""
+
+    source: str
+    """A file, glob, folder, Hub id, benchmark name, benchmark file (.yaml) or built-in task."""
+    path: str | None = None
+    """A local copy to read in place of a benchmark's Hub data set."""
+    config: str | None = None
+    """The Hub data set's configuration."""
+    split: str | None = None
+    """By default `train` for training and `test` for evaluation."""
+    file: str | None = None
+    """One file of the Hub data set or folder, in place of `config` and `split`."""
+    revision: str | None = None
+    """The Hub data set's branch, tag or commit."""
+    encoding: str | None = None
+    """The encoding of a text file that is not UTF-8, UTF-16 or UTF-32, such as cp1252."""
+    decimal: Literal["point", "comma"] | None = None
+    """The decimal mark of numeric answers. A CSV file must give it where that is ambiguous."""
+    columns: dict[str, str | list[str] | None] | None = None
+    """The column of each field, such as `{question: query, answer: labels.final}`."""
+    where: dict[str, Any] | None = None
+    """Keep the rows with these values, such as `{level: [3, 4, 5]}`."""
+    limit: int | None = None
+    """Keep the first so many rows."""
+    skip_bad_rows: bool | None = None
+    """Leave out records that make no row, with a warning, instead of stopping."""
+    shuffle_choices: bool | None = None
+    """Put each question's options in a fixed random order."""
+    domain: str | None = None
+    """The domain of rows that name none. By default math, science, code or chat, by shape."""
+    domains: dict[str, RowFormat] | None = None
+    """Settings for the rows of one domain, over the source's own."""
+    repeat: float | None = None
+    """In training, how many times each row comes up in an epoch. It may be a fraction."""
+    samples_per_prompt: int | None = None
+    """In evaluation, the responses to each prompt, for avg@k and pass@k."""
+
+    def __post_init__(self) -> None:
+        require(
+            f"data source {self.source!r}",
+            (bool(self.source.strip()), "source is empty; name a file, benchmark or Hub id"),
+            _at_least_one("max_new_tokens", self.max_new_tokens),
+            _at_least_one("limit", self.limit),
+            _at_least_one("samples_per_prompt", self.samples_per_prompt),
+            (self.repeat is None or 0 < self.repeat < math.inf, "repeat must be above 0"),
+        )
+
+
+@dataclass
+class Stage:
+    """One stage of continual training."""
+
+    name: str
+    """The stage's name in metrics and reports."""
+    train: list[Source]
+    """The stage's data."""
+    steps: int | None = None
+    """Its length in steps."""
+    epochs: float | None = None
+    """Its length in passes over its data, rounded up to a whole step."""
+
+    def __post_init__(self) -> None:
+        require(
+            f"data.stages {self.name!r}",
+            (bool(self.name.strip()), "give it a name"),
+            (bool(self.train), "train lists no source"),
+            ((self.steps is None) != (self.epochs is None), "give either steps or epochs"),
+            _at_least_one("steps", self.steps),
+            (self.epochs is None or 0 < self.epochs < math.inf, "epochs must be above 0"),
+        )
+
+
+Settings = TypeVar("Settings", bound=RowFormat)
+
+
+def overlay(base: Settings, top: RowFormat) -> Settings:
+    """`base` with every setting that `top` gives. Mappings are merged key by key."""
+    changes = {}
+    for field in fields(top):
+        old, new = getattr(base, field.name), getattr(top, field.name)
+        if field.name == "domains" and old and new:
+            new = {name: overlay(old.get(name, RowFormat()), own) for name, own in new.items()}
+        if new is not None:
+            changes[field.name] = old | new if isinstance(old, dict) else new
+    return replace(base, **changes)
+
+
+def _at_least_one(name: str, value: int | None) -> tuple[bool, str]:
+    return value is None or value >= 1, f"{name} must be at least 1, not {value}"

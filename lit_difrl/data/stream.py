@@ -1,0 +1,106 @@
+"""Which rows each step trains on: a function of the seed and the step, with no state to save."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from typing import Literal
+
+import numpy as np
+
+from lit_difrl.data.rows import Rows
+from lit_difrl.data.source import Stage
+from lit_difrl.types import Batch, Row
+
+Order = Literal["shuffled", "random"]
+
+
+@dataclass(frozen=True)
+class Ordering:
+    seed: int
+    order: Order = "shuffled"
+    ordered_epochs: int = 0
+
+
+class Mixture:
+    """Several sources as one endless sequence of rows, an epoch after another."""
+
+    def __init__(self, sources: Sequence[Rows], ordering: Ordering, number: int = 0) -> None:
+        self.sources = sources
+        self._ordering, self._number = ordering, number
+        self._shares = [max(1, round(len(rows) * (rows.source.repeat or 1))) for rows in sources]
+        self._starts = np.cumsum([0, *map(len, sources)])
+        self.epoch_size = sum(self._shares)
+        self._epoch = lru_cache(maxsize=2)(self._draw_epoch)
+
+    def __getitem__(self, position: int) -> Row:
+        epoch, offset = divmod(position, self.epoch_size)
+        index = self._epoch(epoch)[offset]
+        source = int(np.searchsorted(self._starts, index, side="right")) - 1
+        return self.sources[source][int(index - self._starts[source])]
+
+    def _draw_epoch(self, epoch: int) -> np.ndarray:
+        in_order = epoch < self._ordering.ordered_epochs
+        with_replacement = self._ordering.order == "random" and not in_order
+        # NumPy promises that RandomState, unlike Generator, draws the same in every version.
+        random = np.random.RandomState([self._ordering.seed % 2**32, self._number, epoch])
+        parts = []
+        for rows, share, start in zip(self.sources, self._shares, self._starts, strict=False):
+            copies, rest = divmod(share, len(rows))
+            if with_replacement:
+                parts.append(start + random.randint(len(rows), size=share))
+                continue
+            parts.append(start + np.tile(np.arange(len(rows)), copies))
+            if rest:
+                parts.append(start + np.sort(random.permutation(len(rows))[:rest]))
+        indices = np.concatenate(parts)
+        return indices if in_order else random.permutation(indices)
+
+
+class PromptStream:
+    """The batches of a run: one mixture without end, or a mixture for each stage."""
+
+    def __init__(
+        self, mixtures: Sequence[Mixture], prompts_per_step: int, stages: Sequence[Stage] = (), ungraded_domains: Collection[str] = ()
+    ) -> None:
+        self._mixtures, self._size = mixtures, prompts_per_step
+        self._ungraded_domains = ungraded_domains
+        lengths = [
+            # Rounded first, or 1.1 epochs of 10 steps would be 12 steps.
+            stage.steps
+            or max(1, math.ceil(round((stage.epochs or 0) * mixture.epoch_size / self._size, 9)))
+            for stage, mixture in zip(stages, mixtures, strict=False)
+        ]
+        self.stage_ends = dict(zip((s.name for s in stages), accumulate(lengths), strict=True))
+        """The last step of each stage."""
+        self.total_steps = sum(lengths) or None
+        self.steps_per_epoch = mixtures[0].epoch_size / prompts_per_step
+        """With stages, those of the first."""
+        self.sources = list({id(rows): rows for m in mixtures for rows in m.sources}.values())
+        self.row_count = sum(map(len, self.sources))
+        self.fingerprint = Rows.joint_fingerprint([r for m in mixtures for r in m.sources])
+
+    def has(self, field: Literal["graders", "response", "chosen"]) -> int:
+        """How many of the `row_count` rows have that field. Ungraded domains have no graders."""
+        if field == "graders":
+            graded = (r.graded_by() & ~r.in_domains(self._ungraded_domains) for r in self.sources)
+            return sum(int(mask.sum()) for mask in graded)
+        return sum(int(rows.table.index[field].sum()) for rows in self.sources)
+
+    def batch(self, step: int) -> Batch:
+        """Steps count from 1. Past the last stage's end, that stage goes on."""
+        names, ends = list(self.stage_ends), list(self.stage_ends.values())
+        stage = min(bisect_left(ends, step), len(self._mixtures) - 1)
+        mixture = self._mixtures[stage]
+        stop = (step - (ends[stage - 1] if stage else 0)) * self._size
+        start = stop - self._size
+        return Batch(
+            step=step,
+            rows=[mixture[position] for position in range(start, stop)],
+            epoch=stop / mixture.epoch_size,
+            ends_epoch=stop // mixture.epoch_size > start // mixture.epoch_size,
+            stage=names[stage] if names else None,
+            ends_stage=step in ends,
+        )
