@@ -135,3 +135,8 @@ class TiledAttention:
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
     ) -> Tensor:
         return _AttendByTile.apply(query, key, value, scale, self.tiles)
+
+
+def packed_attention(spans: Spans, device: torch.device) -> BlockAttention:
+    """The fastest differentiable attention over a packed row that this device has."""
+    return TiledAttention(spans, device)
