@@ -5,6 +5,7 @@ This file imports no torch, so that graders and `lit-difrl score` start fast.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -122,3 +123,9 @@ class Sample:
     dropped: bool = False
     origin: Origin = "rollout"
     """The sampler, or the field of the row that holds this reference."""
+
+    @property
+    def reward(self) -> float | None:
+        """The grade's reward, or None where there is no finite one."""
+        reward = self.grade.reward
+        return reward if reward is not None and math.isfinite(reward) else None

@@ -1,0 +1,130 @@
+"""From rows to graded samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from lit_difrl import draws
+from lit_difrl.data.encoding import encode_prompt, encode_response
+from lit_difrl.policy import Policy
+from lit_difrl.sampling import Decoding, Engine, Request
+from lit_difrl.sampling.sequence import whole_blocks
+from lit_difrl.types import Batch, Origin, Response, Row, Sample, Trajectory
+
+if TYPE_CHECKING:
+    from lit_difrl.data.datamodule import DataModule
+    from lit_difrl.module import DiffusionRL
+    from lit_difrl.training.backend import Backend
+    from lit_difrl.training.frozen import Frozen
+    from lit_difrl.training.step import Step
+
+
+@dataclass(frozen=True)
+class Job:
+    """One sample to make."""
+
+    row: Row
+    slot: int
+    index: int = 0
+    key: int = 0
+    """Names its random draws."""
+    origin: Origin = "rollout"
+
+
+def roll_out(module: DiffusionRL, batch: Batch, step: Step) -> list[Sample]:
+    """This rank's share of a step's samples, in order."""
+    objective, longest = module.objective, module.data.max_prompt_tokens
+    jobs = [
+        Job(row, slot, index, draws.key(step.seed, step.number, slot, index, "token"), origin)
+        for slot, row in enumerate(batch.rows)
+        for origin in objective.origins(row, step.chance(slot))
+        for index in range(module.samples_per_prompt if origin == "rollout" else 1)
+    ]
+    # A reference that stands in for a rollout follows the length schedule too.
+    limit = None if objective.offline else module.rollout.max_new_tokens
+    own = module.ranks.share(jobs)
+    samples = [reference(module.policy, j, longest, limit) for j in own if j.origin != "rollout"]
+    if any(job.origin == "rollout" for job in jobs):
+        with module.open_engine() as engine:
+            sampled = [job for job in own if job.origin == "rollout"]
+            for made in sample(engine, sampled, module.rollout, longest):
+                module.work["sampled"] += made.trajectory.length
+                samples.append(made)
+    places = {(job.slot, job.index, job.origin): place for place, job in enumerate(own)}
+    return sorted(samples, key=lambda s: places[s.slot, s.index, s.origin])
+
+
+def sample(
+    engine: Engine, jobs: Sequence[Job], decoding: Decoding, max_prompt_tokens: int | None
+) -> Iterator[Sample]:
+    """A sample for each job, as it finishes. One with an overlong prompt comes back dropped."""
+    prompts: dict[int, list[int]] = {}
+    kept, requests = [], []
+    for job in jobs:
+        if job.slot not in prompts:
+            prompts[job.slot] = encode_prompt(engine.policy.tokenizer, job.row)
+        request = Request(prompts[job.slot], job.key, job.row.max_new_tokens)
+        if _within(request.prompt_ids, max_prompt_tokens) and engine.fits(request, decoding):
+            kept.append(job)
+            requests.append(request)
+        else:
+            yield _overlong(job, request.prompt_ids)
+    for place, trajectory in engine.stream(requests, decoding):
+        job = kept[place]
+        yield Sample(job.row, job.slot, job.index, trajectory)
+
+
+def reference(
+    policy: Policy, job: Job, max_prompt_tokens: int | None, limit: int | None = None
+) -> Sample:
+    """The row's own response as a sample, filled to its last block's end with masks."""
+    text = getattr(job.row, job.origin)
+    prompt_ids = encode_prompt(policy.tokenizer, job.row)
+    whole = encode_response(policy.tokenizer, text, policy.stop_ids[0])
+    ids = whole[: limit and min(limit, job.row.max_new_tokens or limit)]
+    end = whole_blocks(len(prompt_ids) + len(ids), policy.block_size)
+    if end > policy.context or not _within(prompt_ids, max_prompt_tokens):
+        return _overlong(job, prompt_ids)
+    filled = ids + [policy.mask_id] * (end - len(prompt_ids) - len(ids))
+    if len(ids) == len(whole):
+        trajectory = Trajectory(prompt_ids, filled, [], [], len(ids), "stop_token", text)
+    else:
+        text = policy.tokenizer.decode(ids)
+        trajectory = Trajectory(prompt_ids, filled, [], [], len(ids), "length", text)
+    return Sample(job.row, job.slot, job.index, trajectory, origin=job.origin)
+
+
+def grade(data: DataModule, samples: Sequence[Sample], training: bool) -> None:
+    """Set the grade of every sampled response that has not been dropped."""
+    wanted = [s for s in samples if s.origin == "rollout" and not s.dropped]
+    trajectories = [s.trajectory for s in wanted]
+    responses = [Response(t.text, t.truncated, t.length, t.round_count) for t in trajectories]
+    grades = data.grade([s.row for s in wanted], responses, training)
+    for graded, verdict in zip(wanted, grades, strict=True):
+        graded.grade = verdict
+
+
+@contextmanager
+def whole_model(policy: Policy, backend: Backend, frozen: Frozen | None = None) -> Iterator[Policy]:
+    """The policy itself if the engine can run it as it is, or else a copy for the `with` block."""
+    with ExitStack() as stack:
+        model = stack.enter_context(frozen.use(policy)) if frozen else policy
+        unfit = backend.sharded or model.has_adapter or model.dtype != backend.compute_dtype
+        if model is policy and unfit:
+            model = model.plain_copy(backend.compute_dtype, backend.device, backend.gather)
+            # Callers outlive the block, and must not keep the copy's memory through the update.
+            stack.callback(model.to, "meta")
+        stack.callback(model.train, model.training)
+        yield model.eval()
+
+
+def _within(prompt_ids: list[int], max_prompt_tokens: int | None) -> bool:
+    return max_prompt_tokens is None or len(prompt_ids) <= max_prompt_tokens
+
+
+def _overlong(job: Job, prompt_ids: list[int]) -> Sample:
+    trajectory = Trajectory(prompt_ids, [], [], [], 0, "overlong_prompt")
+    return Sample(job.row, job.slot, job.index, trajectory, dropped=True, origin=job.origin)

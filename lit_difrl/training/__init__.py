@@ -1,0 +1,1 @@
+"""States, packing, the chunked head and the update: all that objectives share."""
