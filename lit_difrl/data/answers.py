@@ -51,9 +51,7 @@ def with_decimal_point(answer: str, field: str, decimal: str | None, delimiter: 
     if not (_COMMA_NUMBER.fullmatch(answer) or _POINT_THOUSANDS.fullmatch(answer)):
         return answer
     if decimal is None:
-        raise BadField(
-            field, f"is {answer!r}, which is ambiguous; set the source's `decimal` to comma or point"
-        )
+        raise BadField(field, f"is {answer!r}, which is ambiguous; set `decimal` to comma or point")
     return re.sub(r"[.\s]", "", answer).replace(",", ".")
 
 

@@ -5,10 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from lit_difrl.data import templates
+from lit_difrl.data.items import Gold
+from lit_difrl.data.records import brief
 from lit_difrl.data.rows import Rows
-from lit_difrl.data.shapes import Gold
 from lit_difrl.data.source import Source
 from lit_difrl.errors import UserError
+from lit_difrl.rewards import GraderPool
+
+GOLD_ANSWERS_CHECKED = 2000
 
 
 def check_settings(rows: Rows, given: Source) -> Iterator[str]:
@@ -37,6 +41,20 @@ def check_settings(rows: Rows, given: Source) -> Iterator[str]:
         )
 
 
+def check_gold(rows: Rows, pool: GraderPool) -> Iterator[str]:
+    """Of a large source, an evenly spaced sample is checked, so that the run starts soon."""
+    graded = np.flatnonzero(rows.graded_by("math"))
+    numbers = graded[:: len(graded) // GOLD_ANSWERS_CHECKED + 1].tolist()
+    gold = {number: rows.table[number].answer or "" for number in numbers}
+    unparsable = set(pool.unparsable_answers(gold.values()))
+    if found := [number for number in numbers if gold[number] in unparsable]:
+        yield (
+            f"{rows.name}: {len(found):,} of {len(numbers):,} answers checked cannot be parsed as"
+            f" maths, and will only match as text. The first is {brief(gold[found[0]])}, in row"
+            f" {rows[found[0]].id!r}"
+        )
+
+
 def find_repeats(train: Sequence[Rows], evaluation: Mapping[str, Rows]) -> Iterator[str]:
     """Prompts are compared before templates, so that a changed instruction hides no leak."""
     trained = np.empty(0, np.uint64)
@@ -47,13 +65,11 @@ def find_repeats(train: Sequence[Rows], evaluation: Mapping[str, Rows]) -> Itera
             yield f"{repeats:,} of {len(prompts):,} training prompts are duplicates"
     for name, rows in evaluation.items():
         prompts = rows.table.index["prompt"]
+        of_the_set = f"of {len(prompts):,} prompts in evaluation set {name!r}"
         if repeats := len(prompts) - len(_distinct(prompts)):
-            yield f"{repeats:,} of {len(prompts):,} prompts in evaluation set {name!r} are duplicates"
+            yield f"{repeats:,} {of_the_set} are duplicates"
         if leaked := int(np.isin(prompts, trained).sum()):
-            yield (
-                f"{leaked:,} of {len(prompts):,} prompts in evaluation set {name!r} are also in"
-                " the training data"
-            )
+            yield f"{leaked:,} {of_the_set} are also in the training data"
 
 
 def _distinct(values: np.ndarray) -> np.ndarray:

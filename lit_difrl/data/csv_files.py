@@ -14,7 +14,10 @@ log = logging.getLogger(__name__)
 
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN_LINES = 50
-_USUAL_COLUMNS = {"question", "problem", "prompt", "messages", "answer", "response", "chosen"}
+_USUAL_COLUMNS = {
+    *("question", "problem", "prompt", "messages", "conversations"),
+    *("answer", "ground_truth_answer", "response", "chosen", "test_list"),
+}
 
 
 class _Header(NamedTuple):

@@ -3,12 +3,13 @@
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_only
 
 from lit_difrl.data import checks
 from lit_difrl.data.loading import load_rows
@@ -110,14 +111,23 @@ class DataModule(LightningDataModule):
         return batch
 
     def grade(
-        self, rows: Sequence[Row], responses: Sequence[Response], training: bool
+        self,
+        rows: Sequence[Row],
+        responses: Sequence[Response],
+        training: bool,
+        poll: Callable[[], None] | None = None,
     ) -> list[Grade]:
-        """A grade for each response. It is `Grade()` for rows that are not graded."""
+        """A grade for each response. It is `Grade()` for rows that are not graded.
+
+        `poll` is called several times a second, and may raise to abandon the work.
+        """
         skipped = self.ungraded_domains if training else ()
         wanted = [i for i, row in enumerate(rows) if row.graders and row.domain not in skipped]
         grades = [Grade()] * len(rows)
         if wanted:
-            found = self._graders.grade([rows[i] for i in wanted], [responses[i] for i in wanted])
+            found = self._graders.grade(
+                [rows[i] for i in wanted], [responses[i] for i in wanted], poll
+            )
             for index, grade in zip(wanted, found, strict=True):
                 grades[index] = grade
         return grades
@@ -173,21 +183,20 @@ class DataModule(LightningDataModule):
         stream = PromptStream(mixtures, self.prompts_per_step, self.stages, self.ungraded_domains)
         domains = {domain for rows in stream.sources for domain in rows.domains}
         for domain in sorted(self.ungraded_domains - domains):
-            self._warn(f"data.ungraded_domains: no training row has the domain {domain!r}")
+            _warn(f"data.ungraded_domains: no training row has the domain {domain!r}")
         return stream
 
     def _load(self, source: Source, split: str) -> Rows:
-        return load_rows(source, split, warn=self._warn)
+        return load_rows(source, split, warn=_warn)
 
     def _check_rows(self, fresh: list[Rows], evaluation: dict[str, Rows]) -> None:
         if specs := [spec for rows in fresh for spec in rows.grader_specs]:
             self._graders.check(specs)
-        for note in checks.find_repeats(self._stream.sources if self._stream else [], evaluation):
-            self._warn(note)
-
-    def _warn(self, message: str) -> None:
-        if self.trainer is None or self.trainer.is_global_zero:
-            log.warning("%s", message)
+        if rank_zero_only.rank == 0:
+            notes = [note for rows in fresh for note in checks.check_gold(rows, self._graders)]
+            notes += checks.find_repeats(self._stream.sources if self._stream else [], evaluation)
+            for note in notes:
+                _warn(note)
 
 
 class _Batches:
@@ -214,6 +223,11 @@ class _OneBatch:
 
     def __iter__(self) -> Iterator[list[EvalSet]]:
         return iter(self._batches)
+
+
+@rank_zero_only
+def _warn(message: str) -> None:
+    log.warning("%s", message)
 
 
 def _eval_set(name: str, rows: Rows) -> EvalSet:

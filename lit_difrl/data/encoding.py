@@ -1,11 +1,16 @@
 """Token ids of prompts and of reference responses."""
 
+import inspect
+import logging
+from functools import cache
 from typing import Any
 
 from jinja2 import TemplateError
 
 from lit_difrl.errors import UserError
 from lit_difrl.types import Row
+
+log = logging.getLogger(__name__)
 
 
 def encode_prompt(tokenizer: Any, row: Row) -> list[int]:
@@ -18,6 +23,7 @@ def encode_prompt(tokenizer: Any, row: Row) -> list[int]:
             "the model's tokenizer has no chat template. Use an instruction-tuned model, or give"
             " the source one with `chat_options: {chat_template: ...}`"
         )
+    _check_options(tokenizer, row.chat_options)
     try:
         if row.messages[0] == {"role": "system", "content": ""}:
             text = _without_system_turn(tokenizer, row)
@@ -26,13 +32,31 @@ def encode_prompt(tokenizer: Any, row: Row) -> list[int]:
     except TemplateError as error:
         raise UserError(f"the chat template refuses row {row.id!r}: {error}") from None
     # The template writes the special tokens that it wants, BOS among them.
-    return tokenizer.encode(text + row.prefill, add_special_tokens=False)
+    return tokenizer.encode(text + row.prefill, add_special_tokens=False, verbose=False)
 
 
 def encode_response(tokenizer: Any, text: str, stop_id: int) -> list[int]:
     """A reference response, with one stop token at its end."""
-    ids = tokenizer.encode(text, add_special_tokens=False)
+    ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
     return ids if ids[-1:] == [stop_id] else [*ids, stop_id]
+
+
+def _check_options(tokenizer: Any, options: dict[str, Any]) -> None:
+    """transformers hands any keyword to the template, so a misspelt one would do nothing."""
+    template = str(options.get("chat_template") or tokenizer.chat_template)
+    for name in options:
+        if name not in template and name not in _parameters(type(tokenizer)):
+            _warn_once(f"chat_options: the chat template does not use {name!r}, so it does nothing")
+
+
+@cache
+def _parameters(tokenizer_type: Any) -> set[str]:
+    return set(inspect.signature(tokenizer_type.apply_chat_template).parameters)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def _render(tokenizer: Any, row: Row, messages: list[dict[str, str]], reply: bool = True) -> str:

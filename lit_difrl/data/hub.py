@@ -8,13 +8,18 @@ from lit_difrl.data.source import Source
 from lit_difrl.errors import UserError
 
 
-def download(repository: str, file: str, revision: str | None) -> Path:
-    from huggingface_hub import hf_hub_download
+def download(repository: str, pattern: str, revision: str | None) -> Path:
+    """The folder that holds the data set's files that match `pattern`."""
+    from huggingface_hub import snapshot_download
 
     try:
-        return Path(hf_hub_download(repository, file, repo_type="dataset", revision=revision))
+        return Path(
+            snapshot_download(
+                repository, repo_type="dataset", revision=revision, allow_patterns=pattern
+            )
+        )
     except Exception as error:  # The Hub's client raises many unrelated types.
-        raise _unavailable(f"{file} of {repository}", error) from None
+        raise _unavailable(f"{pattern} of {repository}", error) from None
 
 
 def open_split(source: Source, split: str) -> tuple[str, Callable[[], Iterator[Record]]]:

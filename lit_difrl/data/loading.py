@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from lit_difrl.data import checks
+from lit_difrl.data.filters import Filter
 from lit_difrl.data.origins import Origin, locate
 from lit_difrl.data.records import find, fold, folded, is_blank
 from lit_difrl.data.rows import Rows
@@ -16,7 +17,10 @@ from lit_difrl.errors import UserError
 log = logging.getLogger(__name__)
 
 _PROBLEMS_SHOWN = 5
-_READING = ("encoding", "decimal", "columns", "where", "limit", "skip_bad_rows", "shuffle_choices")
+_READING = (
+    *("encoding", "decimal", "columns", "where", "limit", "domain"),
+    *("skip_bad_rows", "keep_bad_tests", "shuffle_choices"),
+)
 
 
 def load_rows(
@@ -35,7 +39,7 @@ def load_rows(
     if origin.version is None:
         table = Table.in_memory(fill)
     else:
-        settings = [getattr(origin.source, name) for name in (*_READING, "domain")]
+        settings = [getattr(origin.source, name) for name in _READING]
         table = Table.cached(repr((origin.version, settings, need_prompt)), fill)
     rows = Rows(origin.name, origin.source, table)
     for note in [*table.summary.notes, *checks.check_settings(rows, source)]:
@@ -46,10 +50,11 @@ def load_rows(
 def _read(origin: Origin, need_prompt: bool, writer: TableWriter) -> Summary:
     source = origin.source
     shapes = ShapeReader(source, need_prompt)
+    where = Filter(source.where or {})
     problems: list[str] = []
     kept = bad = filtered = 0
     names: dict[str, object] = {}
-    unseen = _named_columns(source)
+    unseen = {*where.tests, *source.mapped_columns}
     for record in origin.records():
         try:
             if record.problem:
@@ -60,7 +65,7 @@ def _read(origin: Origin, need_prompt: bool, writer: TableWriter) -> Summary:
             names.update(record.fields)
             if unseen:
                 unseen = {column for column in unseen if find(fields, column) is None}
-            if not shapes.keeps(fields):
+            if where.tests and not where.keeps(fields):
                 filtered += 1
                 continue
             writer.add(shapes.read(record, fields))
@@ -80,18 +85,9 @@ def _read(origin: Origin, need_prompt: bool, writer: TableWriter) -> Summary:
         raise UserError(listed + fix)
     columns = [fold(name) for name in names]
     if names and (missing := sorted(name for name in unseen if fold(name) not in columns)):
-        raise UserError(
-            f"{source.source} has no column {missing[0]!r}; it has {list(names)[:30]}".rstrip()
-        )
+        raise UserError(f"{source.source} has no column {missing[0]!r}; it has {list(names)[:30]}")
     if not kept:
         cause = f": none of its {filtered:,} passes `where: {source.where}`" if filtered else ""
         raise UserError(f"{source.source} has no rows{cause}")
     notes = [f"left out {bad:,} bad rows:\n{listed}"] if bad else []
-    return writer.summary(columns, notes)
-
-
-def _named_columns(source: Source) -> set[str]:
-    named = {column for column, wanted in (source.where or {}).items() if wanted is not None}
-    for column in (source.columns or {}).values():
-        named.update([column] if isinstance(column, str) else column or ())
-    return named
+    return writer.summary(columns, notes + shapes.notes())

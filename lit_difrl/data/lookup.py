@@ -1,6 +1,6 @@
 """The built-in task: read one of three facts back from a sentence.
 
-    Lee is a pilot, lives in Oslo and is 56 years old. How old is Lee?
+Lee is a pilot, lives in Oslo and is 56 years old. How old is Lee?
 """
 
 import random

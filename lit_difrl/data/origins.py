@@ -15,6 +15,7 @@ from lit_difrl.data.source import Source, overlay
 from lit_difrl.errors import UserError
 
 _CACHE_FROM_BYTES = 4 * 2**20
+_PACKED = (".gz", ".parquet")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -50,7 +51,7 @@ def locate(source: Source, default_split: str) -> Origin:
 def _open_local_copy(benchmark: Source, source: Source, default_split: str) -> Origin:
     assert source.path is not None
     path = Path(source.path).expanduser()
-    if not path.exists() and not glob.glob(str(path)):
+    if not (path.exists() or _files(source.path)):
         raise UserError(f"{source.source}: its local copy {source.path} does not exist")
     if not path.is_dir():
         benchmark = replace(benchmark, config=None, split=None, file=None)
@@ -71,19 +72,26 @@ def _open(source: Source, default_split: str) -> Origin:
     name = source.source
     path = Path(name).expanduser()
     if path.is_dir() and source.file:
-        return _open_files(source, _matching(path / source.file) or [path / source.file])
-    sample = bundled("data") / f"{name}.jsonl"
-    if files := _matching(path) or ([sample] if sample.is_file() else []):
+        return _open_part(source, path, source.file)
+    if files := _files(name):
         _refuse(source, "a file", "config", "split", "file", "revision")
         return _open_files(source, files)
     if path.exists() and not path.is_dir():
         raise UserError(f"{name} is not a plain file; save its content in one")
-    if not path.is_dir() and (path.suffix.lower() in SUFFIXES or not _HUB_ID.fullmatch(name)):
+    is_hub_id = _HUB_ID.fullmatch(name) and not name.startswith("samples/")
+    if not path.is_dir() and (path.suffix.lower() in SUFFIXES or not is_hub_id):
         raise UserError(_not_found(name))
     if source.file:
-        return _open_files(source, [hub.download(name, source.file, source.revision)])
+        return _open_part(source, hub.download(name, source.file, source.revision), source.file)
     version, records = hub.open_split(source, source.split or default_split)
     return Origin(path.name, source, records, version)
+
+
+def _files(name: str) -> list[Path]:
+    """The file, the glob's files or the bundled sample, such as `samples/sft`."""
+    sample = bundled("data") / f"{name}.jsonl"
+    is_sample = name.startswith("samples/") and sample.is_file()
+    return _matching(Path(name).expanduser()) or ([sample] if is_sample else [])
 
 
 def _matching(path: Path) -> list[Path]:
@@ -92,14 +100,17 @@ def _matching(path: Path) -> list[Path]:
     return sorted(p for p in map(Path, glob.glob(str(path), recursive=True)) if p.is_file())
 
 
-def _open_files(source: Source, paths: list[Path]) -> Origin:
-    if not paths[0].is_file():
-        raise UserError(f"{paths[0]} does not exist")
-    named = [c for c in (source.columns or {}).values() if isinstance(c, str)]
+def _open_part(source: Source, folder: Path, pattern: str) -> Origin:
+    paths = _matching(folder / pattern)
+    if not paths:
+        raise UserError(f"{source.source} has no file {pattern}; check `file`")
+    return _open_files(source, paths)
 
+
+def _open_files(source: Source, paths: list[Path]) -> Origin:
     def records() -> Iterator[Record]:
         for path in paths:
-            yield from read_file(path, source.encoding, named)
+            yield from read_file(path, source.encoding, source.mapped_columns)
 
     stats = [path.stat() for path in paths]
     # The change time catches an edit that kept the size and restored the modification time.
@@ -110,9 +121,6 @@ def _open_files(source: Source, paths: list[Path]) -> Origin:
     return Origin(name, source, records, version if size >= _CACHE_FROM_BYTES else None)
 
 
-_PACKED = (".gz", ".parquet")
-
-
 def _refuse(source: Source, kind: str, *settings: str) -> None:
     if given := [name for name in settings if getattr(source, name) is not None]:
         raise UserError(f"{source.source} is {kind}, so it takes no {' or '.join(given)}")
@@ -120,9 +128,11 @@ def _refuse(source: Source, kind: str, *settings: str) -> None:
 
 def _not_found(name: str) -> str:
     path = Path(name)
-    if path.suffix or len(path.parts) > 1:
-        return f"the data file {name} does not exist (looked for {path.absolute()})"
     names = [*benchmarks.names(), *lookup.GRADERS]
+    if name.startswith("samples/") and not path.suffix:
+        names = sorted(f"samples/{sample.stem}" for sample in bundled("data").glob("samples/*"))
+    elif path.suffix or len(path.parts) > 1:
+        return f"the data file {name} does not exist (looked for {path.absolute()})"
     close = get_close_matches(name.lower(), names, n=1)
     hint = f"Did you mean {close[0]}?" if close else f"The names are {', '.join(names)}."
     return f"{name!r} is not a file, a Hub id like owner/name, a benchmark or a task. {hint}"

@@ -2,18 +2,19 @@
 
 import hashlib
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, overload
+from typing import overload
 
 import numpy as np
 
 from lit_difrl.data import templates
+from lit_difrl.data.answers import as_text
 from lit_difrl.data.chats import Turns
+from lit_difrl.data.items import Gold, Item, code_fields
 from lit_difrl.data.records import fold
-from lit_difrl.data.shapes import TEST_FIELDS, Gold, Item, code_fields
-from lit_difrl.data.source import RowFormat, Source, overlay
+from lit_difrl.data.source import RowFormat, Source, given_settings, overlay, row_format
 from lit_difrl.data.table import Table
 from lit_difrl.rewards import GraderSpec
-from lit_difrl.rewards.code_tests import tests_from_record
+from lit_difrl.rewards.code_tests import TEST_FIELDS, CodeTests, tests_from_record
 from lit_difrl.types import Row
 
 _DEFAULT_GRADERS = {Gold.ANSWER: "math", Gold.LETTER: "choice", Gold.TESTS: "code"}
@@ -27,7 +28,7 @@ class Rows(Sequence[Row]):
     def __init__(self, name: str, source: Source, table: Table) -> None:
         self.name, self.source, self.table = name, source, table
         self.domains = table.summary.domains
-        shared = RowFormat(**{key: getattr(source, key) for key in vars(RowFormat())})
+        shared = row_format(source)
         own = {domain.lower(): form for domain, form in (source.domains or {}).items()}
         self.formats = {d: overlay(shared, own.get(d, RowFormat())) for d in self.domains}
         self._columns = frozenset(table.summary.columns)
@@ -36,7 +37,7 @@ class Rows(Sequence[Row]):
             kind: self._choose_graders(self.domains[kind // len(Gold)], Gold(kind % len(Gold)))
             for kind in np.flatnonzero(np.bincount(self._kind_of_row)).tolist()
         }
-        settings = [_given(self.formats[domain]) for domain in self.domains]
+        settings = [given_settings(self.formats[domain]) for domain in self.domains]
         self.fingerprint = _digest([table.summary.fingerprint, repr(settings)])
         """Changes with what the rows say, and not with where their file is."""
 
@@ -79,13 +80,13 @@ class Rows(Sequence[Row]):
         if item.gold == Gold.TESTS:
             fields = code_fields(columns)
             tests = tests_from_record(fields)
-            prefill = fields.get("prefix") if prefill is None else prefill
+            prefill = as_text(fields.get("prefix", "")) if prefill is None else prefill
             columns = {k: v for k, v in columns.items() if fold(k) not in TEST_FIELDS}
         if item.choices:
             columns = columns | {"choices": item.choices}
         return Row(
             id=item.id or f"{self.name}:{number + 1}",
-            messages=self._messages(item, form),
+            messages=self._messages(item, form, tests),
             domain=item.domain,
             answer=item.answer,
             response=item.response,
@@ -99,14 +100,14 @@ class Rows(Sequence[Row]):
             columns=columns,
         )
 
-    def _messages(self, item: Item, form: RowFormat) -> Turns:
+    def _messages(self, item: Item, form: RowFormat, tests: CodeTests | None) -> Turns:
         if not item.turns:
             return []
         *history, last = item.turns
         system = [history.pop(0)] if history and history[0]["role"] == "system" else []
         if form.system is not None:
             system = [{"role": "system", "content": form.system}]
-        template = form.template or templates.default_template(item)
+        template = form.template or templates.default_template(item, tests)
         shots = []
         for shot in form.few_shot or ():
             question = templates.fill(
@@ -114,7 +115,7 @@ class Rows(Sequence[Row]):
             )
             shots.append({"role": "user", "content": question})
             shots.append({"role": "assistant", "content": shot.response})
-        held = {"answer": item.answer, "response": item.response}
+        held = {"response": item.response, "chosen": item.chosen, "rejected": item.rejected}
         held |= dict.fromkeys(("problem", "prompt"), last["content"])
         values = {k: v for k, v in held.items() if k in self._columns} | item.columns
         content = templates.fill(template, last["content"], item.choices, values, self._columns)
@@ -126,12 +127,8 @@ class Rows(Sequence[Row]):
             # A chat row's answer is a reference text, and science is graded by letter.
             ungraded = domain in ("chat", "science", "code") and gold == Gold.ANSWER
             chosen = [] if ungraded or gold not in _DEFAULT_GRADERS else [_DEFAULT_GRADERS[gold]]
-        specs = [GraderSpec(spec) if isinstance(spec, str) else spec for spec in chosen]
+        specs = map(GraderSpec.parse, chosen)
         return tuple(spec for spec in specs if gold in _NEEDS.get(spec.name, Gold))
-
-
-def _given(form: RowFormat) -> dict[str, Any]:
-    return {name: value for name, value in vars(form).items() if value is not None}
 
 
 def _digest(parts: Iterable[str]) -> str:

@@ -1,11 +1,12 @@
-"""Recognise a record's shape, and reduce it to an `Item`: what a row needs, whatever the file."""
+"""Recognise a record's shape, and reduce it to an `Item`."""
 
-from enum import IntEnum
+from collections import Counter
 from string import ascii_uppercase as LETTERS
-from typing import Any, NamedTuple
+from typing import Any
 
 from lit_difrl.data import answers
 from lit_difrl.data.chats import Turns, read_turns
+from lit_difrl.data.items import Gold, Item, code_fields
 from lit_difrl.data.records import (
     MAX_PROMPT_CHARACTERS,
     BadField,
@@ -13,17 +14,15 @@ from lit_difrl.data.records import (
     brief,
     find,
     fold,
-    folded,
     is_blank,
-    unpack,
 )
 from lit_difrl.data.source import Source
 from lit_difrl.errors import UserError
-from lit_difrl.rewards.code_tests import tests_from_record
+from lit_difrl.rewards.code_tests import TEST_FIELDS, tests_from_record
 
 # Each field, and the columns that it is looked for in.
 FIELDS = {
-    "question": ("messages", "conversations", "question", "problem", "prompt"),
+    "question": ("messages", "conversations", "question", "problem", "prompt", "question_content"),
     "answer": ("answer", "ground_truth_answer", "ground_truth", "reward_model", "correct"),
     "choices": ("choices", "options"),
     "response": ("response", "completion"),
@@ -31,40 +30,14 @@ FIELDS = {
     "rejected": ("rejected",),
     "system": ("system",),
     "domain": ("domain",),
-    "id": ("id", "task_id", "unique_id"),
+    "id": ("id", "task_id", "unique_id", "question_id"),
 }
-_TEST_LISTS = ("test_list", "test_imports", "test_input", "test_output")
-TEST_FIELDS = (*_TEST_LISTS, "tests_json", "test", "entry_point", "test_time_limit", "test_method")
-_MAPPABLE = (*FIELDS, *TEST_FIELDS, "test_setup_code", "prefix")
-_SIGNS_OF_CODE = frozenset(("entry_point", "test_list", "test_input", "test_output", "tests_json"))
-
-
-class Gold(IntEnum):
-    """What a response can be checked against."""
-
-    NONE = 0
-    ANSWER = 1
-    LETTER = 2
-    TESTS = 3
-    STRUCTURE = 4
-    """A list or mapping, which only the user's own grader can interpret."""
-
-
+_MAPPABLE = (*FIELDS, *sorted(TEST_FIELDS), "prefix", "starter_code")
 _DOMAINS = {Gold.NONE: "chat", Gold.LETTER: "science", Gold.TESTS: "code"}
-
-
-class Item(NamedTuple):
-    id: str | None
-    turns: Turns
-    domain: str
-    gold: int
-    answer: str | None
-    choices: list[str] | None
-    response: str | None
-    chosen: str | None
-    rejected: str | None
-    columns: dict[str, Any]
-    """Every column but those that the fields above hold whole."""
+_LOST_BACKSLASH = (
+    r"hold a backspace or form feed, which is how JSON reads \boxed and \frac unless each"
+    " backslash is written twice"
+)
 
 
 class ShapeReader:
@@ -73,11 +46,8 @@ class ShapeReader:
     def __init__(self, source: Source, need_prompt: bool) -> None:
         self._source, self._need_prompt = source, need_prompt
         self._mapping = source.columns or {}
-        self._where = {
-            column: {_comparable(v) for v in (wanted if isinstance(wanted, list) else [wanted])}
-            for column, wanted in (source.where or {}).items()
-            if wanted is not None
-        }
+        self._doubts: Counter[str] = Counter()
+        self._first_doubted: dict[str, str] = {}
         for field, column in self._mapping.items():
             if field not in _MAPPABLE:
                 raise UserError(
@@ -87,47 +57,59 @@ class ShapeReader:
             if isinstance(column, list) and field != "choices":
                 raise UserError(f"{source.source}: columns.{field} must name one column")
 
-    def keeps(self, fields: dict[str, Any]) -> bool:
-        """Whether folded fields pass `where`. MATH's "Level 3" counts as level 3."""
-        return all(
-            _comparable(find(fields, column)).removeprefix(f"{column.lower()} ") in wanted
-            or _comparable(find(fields, column)) in wanted
-            for column, wanted in self._where.items()
-        )
-
     def read(self, record: Record, fields: dict[str, Any]) -> Item:
         """`fields` are the record's, folded."""
-        if self._mapping:
-            fields = fields | self._mapped_test_fields(fields)
-        is_code = not _SIGNS_OF_CODE.isdisjoint(fields)
+        mapped = {name: self._get(fields, name)[1] for name in self._mapping if name not in FIELDS}
+        fields = fields | mapped
+        is_code = not TEST_FIELDS.isdisjoint(fields) and self._has_tests(record, fields)
         prompt_column, turns, replies = self._conversation(record, fields, is_code)
-        gold, answer, choices = self._gold(record, fields)
-        if is_code and tests_from_record(code_fields(fields)) is not None:
-            gold = Gold.TESTS
-        named = self._get(fields, "domain")[1]
-        domain = self._source.domain if named is None else _comparable(named)
-        if gold == Gold.ANSWER and answer and (letter := answers.as_letter(answer)):
-            question = turns[-1]["content"] if turns else ""
-            if domain == "science" or (domain is None and answers.lists_options(question)):
-                gold, answer = Gold.LETTER, letter
+        gold, answer, choices = (Gold.TESTS, None, None) if is_code else self._gold(record, fields)
+        question = turns[-1]["content"] if turns else ""
+        text = question + (answer or "")
+        if "\b" in text or "\f" in text:
+            self._doubt(_LOST_BACKSLASH, record.place)
+        domain = self._get(fields, "domain")[1] or self._source.domain
+        domain = domain and answers.as_text(domain).strip().lower()
+        letter = answers.as_letter(answer) if answer and gold == Gold.ANSWER else None
+        if letter and (domain == "science" or (not domain and answers.lists_options(question))):
+            gold, answer = Gold.LETTER, letter
+        held = {name for name in replies if self._get(fields, name)[0] == name}
         # Code graders read `prompt`, since a response may only complete it.
-        held = ("answer", "response", "chosen", "rejected", "" if is_code else prompt_column)
-        columns = {k: v for k, v in record.fields.items() if fold(k) not in held}
-        if self._mapping:
-            columns |= self._mapped_test_fields(fields)
+        if prompt_column in FIELDS["question"] and not (is_code and prompt_column == "prompt"):
+            held.add(prompt_column)
         identifier = self._get(fields, "id")[1]
         return Item(
             None if identifier is None else answers.as_text(identifier),
             turns,
             domain or _DOMAINS.get(gold, "math"),
-            gold.value,
+            int(gold),
             answer,
             choices,
             replies.get("response"),
             replies.get("chosen"),
             replies.get("rejected"),
-            columns,
+            {k: v for k, v in record.fields.items() if fold(k) not in held} | mapped,
         )
+
+    def notes(self) -> list[str]:
+        """What was doubtful in the rows that were kept."""
+        return [
+            f"{count:,} rows {doubt}. The first is {self._first_doubted[doubt]}"
+            for doubt, count in self._doubts.items()
+        ]
+
+    def _doubt(self, doubt: str, example: str) -> None:
+        self._doubts[doubt] += 1
+        self._first_doubted.setdefault(doubt, example)
+
+    def _has_tests(self, record: Record, fields: dict[str, Any]) -> bool:
+        try:
+            return tests_from_record(code_fields(fields)) is not None
+        except UserError as error:
+            if not self._source.keep_bad_tests:
+                raise
+            self._doubt("have malformed tests and are not graded", f"{record.place}: {error}")
+            return False
 
     def _get(self, fields: dict[str, Any], field: str) -> tuple[str, Any]:
         """The column that holds a field, and its value, which is None if the cell is empty."""
@@ -144,9 +126,6 @@ class ShapeReader:
             if column in fields and not is_blank(fields[column]):
                 return column, fields[column]
         return field, None
-
-    def _mapped_test_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return {name: self._get(fields, name)[1] for name in self._mapping if name not in FIELDS}
 
     def _conversation(
         self, record: Record, fields: dict[str, Any], is_code: bool
@@ -190,7 +169,7 @@ class ShapeReader:
                 return BadField(column, "is empty")
         return BadField(
             str(mapped or "question"),
-            f"is missing; the row has {', '.join(map(brief, list(record.fields)[:20])) or 'nothing'}."
+            f"is missing; the row has {', '.join(map(brief, list(record.fields)[:20]))}."
             " Name the prompt's column with `columns: {question: NAME}`",
         )
 
@@ -218,7 +197,7 @@ class ShapeReader:
         solution = fields.get("solution")
         if value is None and isinstance(solution, str) and "answer" not in self._mapping:
             value = answers.last_boxed(solution)
-        if is_blank(value):
+        if is_blank(value) or value == "N/A":
             return Gold.NONE, None, None
         if isinstance(value, list | dict):
             return Gold.STRUCTURE, answers.as_text(value), None
@@ -227,13 +206,3 @@ class ShapeReader:
             raise BadField(column, "has nothing after its ####")
         answer = answers.with_decimal_point(answer, column, self._source.decimal, record.delimiter)
         return Gold.ANSWER, answer, None
-
-
-def code_fields(columns: dict[str, Any]) -> dict[str, Any]:
-    """Columns as the code grader reads them: folded, with no empty cells, and lists as lists."""
-    fields = {name: value for name, value in folded(columns).items() if not is_blank(value)}
-    return fields | {name: unpack(fields[name]) for name in _TEST_LISTS if name in fields}
-
-
-def _comparable(value: Any) -> str:
-    return answers.as_text(value).strip().lower()

@@ -32,8 +32,8 @@ class RowFormat:
     """Text that opens the assistant's turn. The response continues it."""
     chat_options: dict[str, Any] | None = None
     """Arguments of `apply_chat_template`, such as `enable_thinking` or `chat_template`."""
-    graders: list[str | GraderSpec] | None = None
-    """Graders' names, class paths or full specs. By default, the one that fits each row."""
+    graders: list[str | dict[str, Any] | GraderSpec] | None = None
+    """Names, or `{class_path, init_args, weight}`. By default, the one that fits each row."""
     max_new_tokens: int | None = None
     """A cap on the length of responses."""
 
@@ -54,7 +54,7 @@ class Source(RowFormat):
     split: str | None = None
     """By default `train` for training and `test` for evaluation."""
     file: str | None = None
-    """One file of the Hub data set or folder, in place of `config` and `split`."""
+    """A file or glob in the Hub data set or folder, in place of `config` and `split`."""
     revision: str | None = None
     """The Hub data set's branch, tag or commit."""
     encoding: str | None = None
@@ -64,11 +64,13 @@ class Source(RowFormat):
     columns: dict[str, str | list[str] | None] | None = None
     """The column of each field, such as `{question: query, answer: labels.final}`."""
     where: dict[str, Any] | None = None
-    """Keep the rows with these values, such as `{level: [3, 4, 5]}`."""
+    """Keep the rows with these values, such as `{level: [3, 4, 5]}` or `{level: {from: 3}}`."""
     limit: int | None = None
     """Keep the first so many rows."""
     skip_bad_rows: bool | None = None
     """Leave out records that make no row, with a warning, instead of stopping."""
+    keep_bad_tests: bool | None = None
+    """Keep rows whose code tests are malformed, ungraded and with a warning."""
     shuffle_choices: bool | None = None
     """Put each question's options in a fixed random order."""
     domain: str | None = None
@@ -89,6 +91,12 @@ class Source(RowFormat):
             _at_least_one("samples_per_prompt", self.samples_per_prompt),
             (self.repeat is None or 0 < self.repeat < math.inf, "repeat must be above 0"),
         )
+
+    @property
+    def mapped_columns(self) -> list[str]:
+        """The file's columns that `columns` names."""
+        named = [[c] if isinstance(c, str) else c or [] for c in (self.columns or {}).values()]
+        return [column for group in named for column in group]
 
 
 @dataclass
@@ -120,14 +128,27 @@ Settings = TypeVar("Settings", bound=RowFormat)
 
 def overlay(base: Settings, top: RowFormat) -> Settings:
     """`base` with every setting that `top` gives. Mappings are merged key by key."""
-    changes = {}
-    for field in fields(top):
-        old, new = getattr(base, field.name), getattr(top, field.name)
-        if field.name == "domains" and old and new:
-            new = {name: overlay(old.get(name, RowFormat()), own) for name, own in new.items()}
-        if new is not None:
-            changes[field.name] = old | new if isinstance(old, dict) else new
+    given = given_settings(top)
+    changes = {
+        name: getattr(base, name) | value if isinstance(getattr(base, name), dict) else value
+        for name, value in given.items()
+    }
+    if isinstance(base, Source) and base.domains:
+        # What the user sets for the whole source also outranks a benchmark's own domains.
+        shared, own = row_format(top), given.get("domains", {})
+        changes["domains"] = own | {
+            name: overlay(overlay(form, shared), own.get(name, RowFormat()))
+            for name, form in base.domains.items()
+        }
     return replace(base, **changes)
+
+
+def given_settings(settings: RowFormat) -> dict[str, Any]:
+    return {name: value for name, value in vars(settings).items() if value is not None}
+
+
+def row_format(settings: RowFormat) -> RowFormat:
+    return RowFormat(**{field.name: getattr(settings, field.name) for field in fields(RowFormat)})
 
 
 def _at_least_one(name: str, value: int | None) -> tuple[bool, str]:

@@ -63,7 +63,11 @@ class PromptStream:
     """The batches of a run: one mixture without end, or a mixture for each stage."""
 
     def __init__(
-        self, mixtures: Sequence[Mixture], prompts_per_step: int, stages: Sequence[Stage] = (), ungraded_domains: Collection[str] = ()
+        self,
+        mixtures: Sequence[Mixture],
+        prompts_per_step: int,
+        stages: Sequence[Stage] = (),
+        ungraded_domains: Collection[str] = (),
     ) -> None:
         self._mixtures, self._size = mixtures, prompts_per_step
         self._ungraded_domains = ungraded_domains

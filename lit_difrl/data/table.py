@@ -6,7 +6,7 @@ import mmap
 import os
 import shutil
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from io import BytesIO
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import IO
 import numpy as np
 from filelock import FileLock
 
-from lit_difrl.data.shapes import Item
+from lit_difrl.data.items import Item
 from lit_difrl.errors import UserError
 
 FORMAT_VERSION = 1
@@ -79,7 +79,9 @@ Fill = Callable[[TableWriter], Summary]
 class Table:
     """Random access to items. Each is parsed only when it is asked for."""
 
-    def __init__(self, items: bytes | mmap.mmap, index: bytes | mmap.mmap, summary: Summary) -> None:
+    def __init__(
+        self, items: bytes | mmap.mmap, index: bytes | mmap.mmap, summary: Summary
+    ) -> None:
         self._items = items
         self.index = np.frombuffer(index, INDEX)
         self.summary = summary
@@ -90,9 +92,6 @@ class Table:
     def __getitem__(self, number: int) -> Item:
         ends = self.index["end"]
         return Item(*json.loads(self._items[ends[number - 1] if number else 0 : ends[number]]))
-
-    def __iter__(self) -> Iterator[Item]:
-        return map(self.__getitem__, range(len(self)))
 
     @classmethod
     def in_memory(cls, fill: Fill) -> "Table":

@@ -6,8 +6,9 @@ from string import ascii_uppercase as LETTERS
 from typing import Any
 
 from lit_difrl.data.answers import as_text
-from lit_difrl.data.records import find, fold, folded, is_blank
-from lit_difrl.data.shapes import Gold, Item
+from lit_difrl.data.items import Item, code_fields
+from lit_difrl.data.records import find, fold, folded
+from lit_difrl.rewards.code_tests import CodeTests
 
 # The first group is a LaTeX command: `\boxed{answer}` must not give the answer away.
 _PLACEHOLDER = re.compile(r"(\\[A-Za-z]{2,})?\{([^\W\d][\w. -]*)\}")
@@ -17,21 +18,22 @@ _IN_A_BLOCK = "Put the code in a ```python block."
 FUNCTION = "Complete this function. " + _IN_A_BLOCK + "\n\n```python\n{question}\n```"
 ASSERTS = "{question}\n" + _IN_A_BLOCK + " It should pass this test:\n{test_list.0}"
 PROGRAM = "{question}\nWrite a Python program that reads stdin and prints to stdout. " + _IN_A_BLOCK
+STARTER = "{question}\nComplete this code. " + _IN_A_BLOCK + "\n\n```python\n{starter_code}\n```"
+CODE = "{question}\n" + _IN_A_BLOCK
 
 
-def default_template(item: Item) -> str:
+def default_template(item: Item, tests: CodeTests | None) -> str:
     """The question as it is, unless its shape would leave the model guessing what to write."""
-    if item.choices:
-        return CHOICE
-    if item.gold == Gold.TESTS:
-        given = {name for name, value in folded(item.columns).items() if not is_blank(value)}
-        if "test_input" in given:
-            return PROGRAM
-        if f"def {find(folded(item.columns), 'entry_point')}(" in item.turns[-1]["content"]:
-            return FUNCTION
-        if "test_list" in given and "prefix" not in given:
-            return ASSERTS
-    return "{question}"
+    if tests is None:
+        return CHOICE if item.choices else "{question}"
+    question, given = item.turns[-1]["content"], code_fields(item.columns)
+    if tests.kind == "stdio":
+        return PROGRAM
+    if tests.starter and tests.starter == question:
+        return FUNCTION
+    if as_text(given.get("starter_code", "")) not in question:
+        return STARTER
+    return ASSERTS if "test_list" in given and "prefix" not in given else CODE
 
 
 def placeholders(template: str) -> set[str]:
