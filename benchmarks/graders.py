@@ -91,7 +91,7 @@ def run(check: Check, folder: Path) -> bool:
         flush=True,
     )
     for row in read(out) if check.expect == "few" else []:
-        if row["correct"]:
+        if row["is_correct"]:
             gold = str(row.get("answer", row.get("task_id"))).splitlines()[-1]
             print(f"    {row['extracted']!r:.60} passed for {gold!r}")
     return check.expect != "all" or result["correct"] == len(check.rows)

@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +18,7 @@ from lit_difrl.data.source import Source
 from lit_difrl.errors import UserError
 from lit_difrl.report.text import printable
 from lit_difrl.rewards import Grade, GraderPool, GraderSpec
-from lit_difrl.rewards.records import json_safe
+from lit_difrl.rewards.records import has_grading_record, json_safe
 from lit_difrl.rewards.spec import BUILT_IN
 from lit_difrl.rewards.tally import Tally
 
@@ -36,12 +37,13 @@ def main(argv: list[str]) -> None:
         encoding=options.encoding,
         decimal=options.decimal,
     )
-    total, by_domain = Tally(), dict[str, Tally]()
+    total = Tally()
+    groups: dict[str, dict[str, Tally]] = defaultdict(lambda: defaultdict(Tally))
     failures: list[str] = []
     with GraderPool(options.workers) as pool, _output(options.out) as out:
         for entry, grade in _graded(pool, read_entries(source, _warn)):
-            for tally in (total, by_domain.setdefault(entry.row.domain, Tally())):
-                tally.add(entry.row.id, grade)
+            for tally in (total, *(groups[kind][name] for kind, name in _groups(entry))):
+                tally.add(f"{entry.fields.get('set')}/{entry.row.id}", grade)
             if grade.failure and len(failures) < _EXAMPLES_SHOWN:
                 failures.append(f"{entry.place}: {grade.failure}")
             if out:
@@ -52,8 +54,7 @@ def main(argv: list[str]) -> None:
         _warn(f"a grader failed on {total.failures:,} of {total.rows:,} rows, such as")
         for failure in failures:
             _warn(f"  {failure}")
-    domains = {domain: tally.summary() for domain, tally in by_domain.items()}
-    print(json.dumps(total.summary() | {"domains": domains}))
+    print(json.dumps(total.summary() | groups, default=Tally.summary))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -123,12 +124,18 @@ def _graded(pool: GraderPool, entries: Iterator[Entry]) -> Iterator[tuple[Entry,
         )
 
 
+def _groups(entry: Entry) -> Iterator[tuple[str, str]]:
+    yield "domains", entry.row.domain
+    if has_grading_record(entry.fields) and {"set", "decoding"} <= entry.fields.keys():
+        yield "sets", "{set}/{decoding}".format_map(entry.fields)
+
+
 def _with_grade(fields: dict[str, Any], grade: Grade) -> dict[str, Any]:
-    # In AQuA and files like it, `correct` is the gold answer, which must survive.
-    taken = not isinstance(fields.get("correct"), bool | None)
+    # In a data file such as AQuA, `correct` is read as the gold answer.
+    verdict = "correct" if has_grading_record(fields) else "is_correct"
     return json_safe(fields) | {
         "reward": grade.reward,
-        "is_correct" if taken else "correct": grade.correct,
+        verdict: grade.correct,
         "extracted": grade.extracted,
         "failure": grade.failure,
     }

@@ -8,12 +8,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lit_difrl.data import lookup
 from lit_difrl.data.files import read_file
 from lit_difrl.data.records import Record, find, folded, is_blank
 from lit_difrl.data.source import Source
 from lit_difrl.errors import UserError
 from lit_difrl.rewards import GraderSpec, Response, Row
-from lit_difrl.rewards.records import has_grading_record, is_own_grader, row_from_grading_record
+from lit_difrl.rewards.records import has_grading_record, row_from_grading_record
+from lit_difrl.rewards.spec import BUILT_IN
+
+_SHIPPED = {*BUILT_IN, *BUILT_IN.values(), *lookup.GRADERS.values()}
 
 
 class Entry(NamedTuple):
@@ -62,7 +66,7 @@ def _sample_rows(source: Source) -> Iterator[tuple[Record, Row]]:
         raise UserError(f"{source.source} is a samples file, so --column can only name response")
     named = tuple(map(GraderSpec.parse, source.graders or ()))
     recorded = {spec.name for _, row in _recorded_rows(source) for spec in row.graders}
-    foreign = sorted(name for name in recorded if not is_own_grader(name))
+    foreign = sorted(name for name in recorded if name not in _SHIPPED)
     if any(spec != GraderSpec(spec.name) or spec.name not in foreign for spec in named):
         return ((record, replace(row, graders=named)) for record, row in _recorded_rows(source))
     if unnamed := [name for name in foreign if GraderSpec(name) not in named]:

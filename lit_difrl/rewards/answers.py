@@ -15,6 +15,7 @@ _LIST_SEPARATOR = re.compile(
 )
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(\S[^\n]*)")
 _STATED = re.compile(r"\banswer[*_\"']{0,3}(?: is\b:?| ?[:=])(?:\*\*)?\s*(?=\S)", re.IGNORECASE)
+_DISPLAY_OR_LINE = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*", re.DOTALL)
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _NUMBER = re.compile(r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)", re.ASCII)
 
@@ -54,7 +55,8 @@ def stated_answer(text: str) -> str | None:
         for match in _HASHES.finditer(text)
         if match.end() >= len(text.rstrip()) or plain_number(match[1]) is not None
     ]
-    return text[max(starts) :].partition("\n")[0].strip() if starts else None
+    stated = _DISPLAY_OR_LINE.match(text, max(starts)) if starts else None
+    return " ".join(stated[0].split()) if stated else None
 
 
 def plain_number(text: str) -> Decimal | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import re
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -25,12 +26,18 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 _DECIMAL_TOLERANCE = 1e-4
 _EXACT_TOLERANCE = 1e-40
-_LATEX_ONLY = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
+_DROP_UNITS = math_verify.LatexExtractionConfig(boxed_match_priority=0)
+_KEEP_UNITS = replace(
+    _DROP_UNITS, normalization_config=replace(_DROP_UNITS.normalization_config, units=False)
+)
 _DELIMITERS = re.compile(r"(?<!\\)\$|(?<!\\)\\[()\[\]]")
 _TEXT_COMMAND = re.compile(r"\\(?:text|math)(?:bf|rm|it|normal)?\s*\{([^{}]*)\}")
 _SPACING = re.compile(r"\s+|\\[,;!]|\\left|\\right")
 _E_NOTATION = re.compile(r"[-+]?\d+(?:\.\d+)?[eE][-+]?\d{1,3}")
 _PROSE = re.compile(r"(?<![\\{a-zA-Z])(?!(?:and|or|sqrt|pi)\b)[a-zA-Z]{2,}")
+_WORDS_AFTER_NUMBER = re.compile(r"(?<=\d) +(?!(?:and|pi|\w*illion|thousand|hundred)\b)[a-z]{3,}$")
+_ENDS_IN_VARIABLE = re.compile(r"(?<![a-zA-Z\\])[a-zA-Z]$")
+_BASE = re.compile(r"(?<=\d)_\{?(\d+)\}?$")
 _SENTENCE_END = re.compile(r"(?<=[^\s.])\.\s")
 _VALUE = re.compile(
     r"\$(?!\d[\d,.]*\s+[a-z]{2})([^$]+)\$(?!\d)|\\\((.+?)\\\)|(-?\$?\d[\d,]*(?:\.\d+)?(?:/\d+)?%?)"
@@ -64,16 +71,24 @@ def gold_parses(response: Response, row: Row) -> bool:
 
 def equal_answers(answer: str, gold: str) -> bool:
     answer, gold = _bare(answer), _bare(gold)
+    if plain_number(gold) is not None:
+        answer = _WORDS_AFTER_NUMBER.sub("", answer)
     numbers = plain_number(answer), plain_number(gold)
     if None not in numbers and (numbers[0] == numbers[1] or "." not in answer + gold):
         return numbers[0] == numbers[1]
     if _as_text(answer) == _as_text(gold):
         return bool(answer)
-    parsed, parsed_gold = _parse(answer), _parse(gold)
+    # math-verify drops a number's base, and takes the t of 2t for a unit.
+    if len({base for each in (answer, gold) for base in _BASE.findall(each)}) > 1:
+        return False
+    keep_units = bool(_ENDS_IN_VARIABLE.search(gold))
+    parsed, parsed_gold = _parse(answer, keep_units), _parse(gold, keep_units)
     if parsed is None or parsed_gold is None:
         return False
-    verified = math_verify.verify(parsed_gold, parsed, timeout_seconds=None)
-    return verified and _same_magnitudes(parsed, parsed_gold)
+    # The magnitudes come first, because they settle most wrong answers without SymPy's slow search.
+    return _same_magnitudes(parsed, parsed_gold) and math_verify.verify(
+        parsed_gold, parsed, timeout_seconds=None
+    )
 
 
 def _unboxed_answer(text: str, gold: str) -> str | None:
@@ -85,6 +100,9 @@ def _unboxed_answer(text: str, gold: str) -> str | None:
         return candidate
     if candidate and "\n" not in candidate and not _PROSE.search(_TEXT_COMMAND.sub("", candidate)):
         return candidate
+    head = _PROSE.split(candidate)[0].rstrip(" ,;(")
+    if stated and re.search(r"\d", head) and head.count("{") == head.count("}"):
+        return head
     if stated and (value := _VALUE.search(candidate)):
         return next(filter(None, value.groups())).rstrip(",")
     found = math_verify.parse(text, parsing_timeout=None)
@@ -102,13 +120,13 @@ def _as_text(answer: str) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _parse(answer: str) -> Any:
+def _parse(answer: str, keep_units: bool = False) -> Any:
     """The SymPy form of a whole answer, or None. Bare, math-verify would pick out a part of it."""
     number = plain_number(answer)
     latex = " ".join(answer.split()) if number is None else f"{number:f}"
     found = math_verify.parse(
         f"\\boxed{{{latex}}}",
-        _LATEX_ONLY,
+        [_KEEP_UNITS if keep_units else _DROP_UNITS],
         fallback_mode="no_fallback",
         extraction_mode="first_match",
         parsing_timeout=None,

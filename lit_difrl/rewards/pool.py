@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import logging
 import math
 import os
 import signal
@@ -18,14 +20,17 @@ from typing import Self
 
 from lit_difrl.errors import UserError, require
 from lit_difrl.rewards.answers import gold_answer, plain_number
-from lit_difrl.rewards.spec import GraderSpec
+from lit_difrl.rewards.cpus import usable_cpus, workers_per_rank
+from lit_difrl.rewards.sandbox.confine import missing_protections
+from lit_difrl.rewards.spec import BUILT_IN, GraderSpec
 from lit_difrl.rewards.worker import STOP_SIGNALS
 from lit_difrl.types import Grade, Response, Row
+
+log = logging.getLogger(__name__)
 
 _Request = tuple[tuple[GraderSpec, ...], Response | None, Row | None]
 
 POLL_SECONDS = 0.1
-MAX_DEFAULT_WORKERS = 32
 WALL_PER_CPU_SECOND = 10
 """A grader that waits uses no CPU, so the clock ends it at this many times its limit."""
 
@@ -48,7 +53,7 @@ class GraderPool:
 
     def __init__(self, workers: int | None = None) -> None:
         require("GraderPool", (workers is None or workers >= 1, "workers must be at least 1"))
-        self.workers = workers or default_workers()
+        self.workers = workers or workers_per_rank(usable_cpus(), os.environ)
         self._idle: list[_Worker] = []
         weakref.finalize(self, _stop_all, self._idle)
 
@@ -94,6 +99,8 @@ class GraderPool:
         return GraderPool, (self.workers,)
 
     def _run(self, requests: list[_Request], poll: Callable[[], None] | None) -> list[Grade]:
+        if any(spec.class_path == BUILT_IN["code"] for specs, _, _ in requests for spec in specs):
+            _warn_of_weak_sandbox()
         grades = [Grade()] * len(requests)
         waiting = deque(index for index, (specs, _, _) in enumerate(requests) if specs)
         busy: dict[_Worker, int] = {}
@@ -211,29 +218,10 @@ def _stop_all(workers: list[_Worker]) -> None:
         workers.pop().stop()
 
 
-def default_workers() -> int:
-    """The job's CPUs on this node, over the ranks that share them."""
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cpus = min(usable or 1, _container_cpus())
-    if "LOCAL_WORLD_SIZE" in os.environ:  # torchrun, or DeepSpeed
-        share = cpus / _count("LOCAL_WORLD_SIZE")
-    elif _count("SLURM_NTASKS_PER_NODE") > 1:
-        # Slurm may have bound this rank to its own share already.
-        on_node = _count("SLURM_CPUS_ON_NODE", default=cpus)
-        share = min(cpus, on_node / _count("SLURM_NTASKS_PER_NODE"))
-    else:  # Lightning's own launcher, on one node
-        share = cpus / _count("WORLD_SIZE")
-    return max(1, min(int(share), MAX_DEFAULT_WORKERS))
-
-
-def _count(variable: str, default: float = 1) -> float:
-    value = os.environ.get(variable, "")
-    return max(1, int(value)) if value.isdecimal() else default
-
-
-def _container_cpus() -> float:
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return math.ceil(int(quota) / int(period))
-    except (OSError, ValueError):
-        return math.inf
+@functools.cache
+def _warn_of_weak_sandbox() -> None:
+    if missing := missing_protections():
+        log.warning(
+            "On this system, generated code can %s. Run it in a container that holds no secrets.",
+            ", and ".join(missing),
+        )

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-import inspect
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -11,11 +9,10 @@ from typing import Any
 
 from lit_difrl.errors import UserError
 from lit_difrl.rewards.code_tests import CodeTests
-from lit_difrl.rewards.spec import BUILT_IN, GraderSpec
+from lit_difrl.rewards.spec import GraderSpec
 from lit_difrl.types import Row
 
 FORMAT_VERSION = 1
-_PARAMETERS = ["response", "row"]
 
 
 def grading_record(row: Row) -> dict[str, Any]:
@@ -35,24 +32,6 @@ def grading_record(row: Row) -> dict[str, Any]:
 def json_safe(value: Any) -> Any:
     """NaN becomes null, and values that JSON lacks, such as a Parquet file's dates, become text."""
     return json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
-
-
-def is_own_grader(name: str) -> bool:
-    """Whether `name` is a grader that this package defines, and so is safe for a file to name."""
-    path = BUILT_IN.get(name, name)
-    if path in BUILT_IN.values():
-        return True
-    module, _, attribute = path.rpartition(".")
-    if not module.startswith(f"{__package__}."):
-        return False
-    try:
-        target = getattr(importlib.import_module(module), attribute)
-        # The package's modules hold much else, which must not be called with a file's arguments.
-        call = target.__call__ if inspect.isclass(target) else target
-        parameters = [each for each in inspect.signature(call).parameters if each != "self"]
-        return target.__module__.startswith(f"{__package__}.") and parameters[:2] == _PARAMETERS
-    except (ImportError, AttributeError, TypeError, ValueError):
-        return False
 
 
 def has_grading_record(line: Mapping[str, Any]) -> bool:

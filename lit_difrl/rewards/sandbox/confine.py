@@ -4,30 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import errno
 import math
 import os
 import resource
 import struct
 import sys
 
+from lit_difrl.rewards.sandbox import seccomp
 from lit_difrl.rewards.sandbox.limits import MB, Limits
 
 _LIBC = ctypes.CDLL(None)
 _PR_GET_SECCOMP, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 21, 22, 38
+_SPARE_THREADS = 1024
 
 # linux/landlock.h
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_FOLDER, _TRUNCATE = 1, 2, 4, 8, 1 << 14
 _RIGHTS_BY_VERSION = {1: (1 << 13) - 1, 2: (1 << 14) - 1, 3: (1 << 15) - 1}
-
-# For each machine: its audit code, then the numbers of the calls that are always refused (socket,
-# io_uring_setup, tkill, pidfd_send_signal), then of those that signal the process which their
-# first argument names (kill, tgkill, rt_sigqueueinfo, rt_tgsigqueueinfo).
-_SYSTEM_CALLS = {
-    "x86_64": (0xC000003E, (41, 425, 200, 424), (62, 234, 129, 297)),
-    "aarch64": (0xC00000B7, (198, 425, 130, 424), (129, 131, 138, 240)),
-}
 
 
 def confine(limits: Limits) -> None:
@@ -46,7 +39,7 @@ def confine(limits: Limits) -> None:
 
 def missing_protections() -> list[str]:
     """What generated code can still do on this system, but not on a recent Linux."""
-    missing = [] if _has_seccomp() else ["use the network", "signal your other processes"]
+    missing = [] if _has_seccomp() else ["use the network", "signal other processes"]
     return missing + ([] if _landlock_version() else ["read and write your files"])
 
 
@@ -60,6 +53,11 @@ def _limit_resources(limits: Limits) -> None:
         resource.RLIMIT_NOFILE: 256,
         resource.RLIMIT_CORE: 0,
     }
+    with contextlib.suppress(OSError), open("/proc/loadavg") as load:
+        # This limit counts all of the user's threads, so start from the node's present number.
+        threads = int(load.read().split()[3].partition("/")[2])
+        if threads:
+            wanted[resource.RLIMIT_NPROC] = threads + _SPARE_THREADS
     for kind, value in wanted.items():
         _, hard = resource.getrlimit(kind)
         value = value if hard == resource.RLIM_INFINITY else min(value, hard)
@@ -104,36 +102,16 @@ def _readable_paths() -> list[str]:
 
 
 def _has_seccomp() -> bool:
-    known = sys.platform == "linux" and os.uname().machine in _SYSTEM_CALLS
+    known = sys.platform == "linux" and os.uname().machine in seccomp.MACHINES
     return known and sys.maxsize > 2**32 and _prctl(_PR_GET_SECCOMP) >= 0
 
 
 def _filter_system_calls() -> None:
-    """Refuse new sockets, and signals to anything but this process and its group."""
-    machine, refused, signalling = _SYSTEM_CALLS[os.uname().machine]
-    load, if_equal, if_at_least, answer = 0x20, 0x15, 0x35, 0x06
-    # (instruction, operand, label if true, label if false); None is the next instruction.
-    program = [
-        (load, 4, None, None),  # the machine
-        (if_equal, machine, None, "refuse"),
-        (load, 0, None, None),  # the call's number
-        (if_at_least, 0x40000000, "refuse", None),  # x32 has numbers of its own
-        *((if_equal, number, "refuse", None) for number in refused),
-        *((if_equal, number, "target", None) for number in signalling),
-        (answer, 0x7FFF0000, None, None),
-        (load, 16, None, None),  # target: the first argument
-        (if_equal, os.getpid(), "allow", None),
-        (if_equal, 0, "allow", "refuse"),
-        (answer, 0x7FFF0000, None, None),  # allow
-        (answer, 0x00050000 | errno.EPERM, None, None),  # refuse
-    ]
-    labels = {"target": len(program) - 5, "allow": len(program) - 2, "refuse": len(program) - 1}
-    code = b""
-    for index, (instruction, operand, *jumps) in enumerate(program):
-        offsets = [labels[label] - index - 1 if label else 0 for label in jumps]
-        code += struct.pack("HBBI", instruction, *offsets, operand)
+    code = seccomp.filter_program(os.uname().machine, os.getpid())
     buffer = ctypes.create_string_buffer(code)
-    _checked(_prctl(_PR_SET_SECCOMP, 2, struct.pack("HP", len(program), ctypes.addressof(buffer))))
+    _checked(
+        _prctl(_PR_SET_SECCOMP, 2, struct.pack("HP", len(code) // 8, ctypes.addressof(buffer)))
+    )
 
 
 def _prctl(option: int, first: int = 0, second: int | bytes = 0) -> int:

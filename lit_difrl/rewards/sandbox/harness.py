@@ -109,9 +109,14 @@ def _is_check(node: ast.AST) -> bool:
 
 
 def _guard_equality(tree: ast.Module) -> ast.Module:
+    def guarded(value: ast.expr) -> ast.expr:
+        return ast.Call(ast.Name(_honest.__name__, ast.Load()), [value], [])
+
     for node in ast.walk(tree):
         if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq):
-            node.left = ast.Call(ast.Name(_honest.__name__, ast.Load()), [node.left], [])
+            node.left = guarded(node.left)
+            if isinstance(node.comparators[0], ast.Call):  # But `x == mock.ANY` is a fair test.
+                node.comparators[0] = guarded(node.comparators[0])
     return ast.fix_missing_locations(tree)
 
 

@@ -30,6 +30,7 @@ def watch(child: int, folder: str, limits: Limits) -> tuple[bool, bool, float]:
     """Wait for the run to end or pass a limit. Returns (clean exit, timed out, CPU seconds)."""
     checked = test_began = time.monotonic()
     pause, reported, cpu_before, waited = 0.0005, 0, 0.0, 0.0
+    steps_left = limits.steps
     while True:
         ended, status, used = os.wait4(child, os.WNOHANG)
         if ended:
@@ -43,7 +44,9 @@ def watch(child: int, folder: str, limits: Limits) -> tuple[bool, bool, float]:
         # Capped, since the whole job may have been suspended in between.
         waited += 0 if usage.active else min(now - checked, 2 * _CHECK_SECONDS)
         checked = now
-        if (size := _size(os.path.join(folder, "reports"))) != reported:  # A new test has begun.
+        size = _size(os.path.join(folder, "reports"))
+        if size != reported and steps_left:  # A new test has begun.
+            steps_left -= 1
             reported, cpu_before, waited, test_began = size, usage.seconds, 0.0, now
         if (
             max(usage.seconds - cpu_before, waited) > limits.seconds
