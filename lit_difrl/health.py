@@ -24,12 +24,12 @@ def rollout_metrics(samples: Sequence[Sample], decoding: Decoding) -> dict[str, 
         "dropped": float(sum(s.dropped for s in samples) - overlong),
     }
     if sampled := [s for s in samples if s.origin == "rollout" and s.trajectory.length]:
-        metrics |= _shape([s.trajectory for s in sampled]) | _rewards(sampled)
+        metrics |= response_shape([s.trajectory for s in sampled]) | _rewards(sampled)
         metrics |= {"max_new_tokens": decoding.max_new_tokens, "threshold": decoding.threshold}
     return {f"rollout/{name}": value for name, value in metrics.items()}
 
 
-def _shape(responses: list[Trajectory]) -> dict[str, float]:
+def response_shape(responses: list[Trajectory]) -> dict[str, float]:
     tokens = sum(t.length for t in responses)
     return {
         "tokens": tokens,

@@ -16,7 +16,7 @@ from lightning.pytorch.cli import OptimizerCallable
 from lit_difrl import rollout as rollouts
 from lit_difrl.checks import check_settings
 from lit_difrl.data.datamodule import DataModule, EvalSet
-from lit_difrl.evaluation import evaluate
+from lit_difrl.evaluation import EvaluationOptions, evaluate
 from lit_difrl.health import rollout_metrics
 from lit_difrl.hooks import call_hook
 from lit_difrl.objectives import Distill, Objective
@@ -78,6 +78,7 @@ class DiffusionRL(LightningModule):
 
         self.ranks = Ranks()
         self.updater = Updater(self.update)
+        self.evaluation_options = EvaluationOptions()
         self.metrics: dict[str, float] = {}
         """The latest value of every metric."""
         self.work: Counter[str] = Counter()

@@ -1,0 +1,104 @@
+"""Keeps each response of `validate` as it finishes, so that an interrupted run can go on."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lit_difrl.errors import UserError
+from lit_difrl.evaluation.records import FORMAT_VERSION, json_line, sample_record
+from lit_difrl.policy import Policy
+from lit_difrl.ranks import Ranks
+from lit_difrl.types import Sample, Trajectory
+
+log = logging.getLogger(__name__)
+
+Place = tuple[str, str, int, int]
+"""The set, decoding, slot and index of a response."""
+
+
+class Journal:
+    """A folder that is named after everything that decides its responses.
+
+    So other weights, data or settings never meet these rows. Rows are kept ungraded, because a
+    grader's code can change unseen. Each rank appends to a file of its own.
+    """
+
+    folder: Path
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def open(self, policy: Policy, settings: Any, ranks: Ranks) -> dict[Place, Trajectory]:
+        """Choose the folder, and give what earlier attempts finished. All ranks must call this."""
+        name, found = "", {}
+        if ranks.rank == 0:
+            name = _fingerprint(policy, settings)
+            for path in sorted((self._root / name).glob("unfinished-*.jsonl")):
+                found.update(_read(path))
+            if found:
+                log.info("Picking up after %d responses in %s", len(found), self._root / name)
+        name, found = ranks.gather((name, found))[0]
+        self.folder, self._tokenizer = self._root / name, policy.tokenizer
+        self._path = self.folder / f"unfinished-{ranks.rank}.jsonl"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            _cut_torn_line(self._path)
+        except OSError as error:
+            advice = "Choose another folder with --trainer.default_root_dir"
+            raise UserError(f"cannot write to {self.folder}: {error.strerror}. {advice}") from None
+        return found
+
+    def add(self, set_name: str, decoding: str, sample: Sample) -> None:
+        record = {"set": set_name, "decoding": decoding} | sample_record(sample, self._tokenizer)
+        with self._path.open("a") as file:
+            file.write(json_line(record | {"trajectory": asdict(sample.trajectory)}))
+
+    def write(self, name: str, parts: Iterable[str]) -> Path:
+        """Write a finished file, which appears whole or not at all."""
+        partial = self.folder / f".{name}.partial"
+        with partial.open("w") as file:
+            file.writelines(parts)
+        return partial.replace(self.folder / name)
+
+    def discard_unfinished(self) -> None:
+        for path in self.folder.glob("unfinished-*.jsonl"):
+            path.unlink(missing_ok=True)
+
+
+def _fingerprint(policy: Policy, settings: Any) -> str:
+    tokenizer, config = policy.tokenizer, policy.model.config.to_diff_dict()
+    config.pop("_name_or_path", None)
+    described = [FORMAT_VERSION, settings, config, policy.mask_id, policy.stop_ids]
+    described += [tokenizer.get_vocab(), tokenizer.chat_template]
+    digest = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode())
+    for _, weight in policy.whole_weights():
+        digest.update(weight.cpu().contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:12]
+
+
+def _read(path: Path) -> Iterator[tuple[Place, Trajectory]]:
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                record = json.loads(line)
+                place = record["set"], record["decoding"], record["slot"], record["index"]
+                yield place, Trajectory(**record["trajectory"])
+            except (ValueError, KeyError, TypeError):
+                continue  # A damaged row is sampled again.
+
+
+def _cut_torn_line(path: Path) -> None:
+    """Create the file, or drop the half-written line that a kill left at its end."""
+    path.touch()
+    with path.open("rb") as file:
+        whole = sum(len(line) for line in file if line.endswith(b"\n"))
+    os.truncate(path, whole)

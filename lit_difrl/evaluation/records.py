@@ -1,0 +1,79 @@
+"""A sample as a line of JSON, which people read, reports replay and `lit-difrl score` regrades."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from lit_difrl.evaluation.result import SetScore
+from lit_difrl.rewards import grading_record
+from lit_difrl.types import Sample
+
+FORMAT_VERSION = 1
+_LONGEST_CHARACTER = 4
+"""In bytes, and so in tokens."""
+
+
+def sample_record(sample: Sample, tokenizer: Any, regradable: bool = True) -> dict[str, Any]:
+    """`regradable` adds all that the row's graders need, which for code can be megabytes."""
+    row, trajectory, grade = sample.row, sample.trajectory, sample.grade
+    token_ids = trajectory.token_ids[: trajectory.length]
+    record = {
+        "version": FORMAT_VERSION,
+        "id": row.id,
+        "slot": sample.slot,
+        "index": sample.index,
+        "domain": row.domain,
+        "prompt": row.messages[-1]["content"] if row.messages else "",
+        "response": trajectory.text,
+        "answer": row.answer,
+        "extracted": grade.extracted,
+        "correct": grade.correct,
+        "reward": sample.reward,
+        "failure": grade.failure,
+        "stop_reason": trajectory.stop_reason,
+        "origin": sample.origin,
+        "dropped": sample.dropped,
+        "prompt_tokens": len(trajectory.prompt_ids),
+        "tokens": trajectory.length,
+        "round_count": trajectory.round_count,
+        "token_ids": token_ids,
+        "token_texts": token_texts(token_ids, tokenizer),
+        "rounds": trajectory.rounds[: trajectory.length],
+    }
+    return record | grading_record(row) if regradable else record
+
+
+def score_records(score: SetScore, tokenizer: Any) -> Iterator[dict[str, Any]]:
+    """A line for each of the score's samples, with the decoding that gave it."""
+    shared = {"set": score.set, "decoding": score.decoding, "model": score.model}
+    for sample in score.samples:
+        yield shared | sample_record(sample, tokenizer) | {"settings": score.settings}
+
+
+def json_line(record: dict[str, Any]) -> str:
+    """ASCII only, so that neither a lone surrogate nor a terminal escape is written as it is."""
+    return json.dumps(record) + "\n"
+
+
+def token_texts(token_ids: list[int], tokenizer: Any) -> list[str]:
+    """Each token's part of the text. A character made of several tokens goes to the last."""
+    texts, start = [], 0
+    for end in range(1, len(token_ids) + 1):
+        text = _decode_after(tokenizer, tuple(token_ids[start:end]), start > 0)
+        unfinished = text.endswith("\ufffd") and end - start < _LONGEST_CHARACTER
+        if unfinished and end < len(token_ids):
+            texts.append("")
+        else:
+            texts.append(text)
+            start = end
+    return texts
+
+
+@lru_cache(maxsize=2**16)
+def _decode_after(tokenizer: Any, token_ids: tuple[int, ...], inside: bool) -> str:
+    # SentencePiece drops the space that opens a text, so give later tokens something to follow.
+    before = tokenizer.encode("a", add_special_tokens=False) if inside else []
+    return tokenizer.decode([*before, *token_ids])[len(tokenizer.decode(before)) :]

@@ -1,0 +1,40 @@
+"""What an evaluation hands to callbacks. It is the same on every rank."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from lit_difrl.types import Sample
+
+Mode = Literal["max", "min"]
+Model = Literal["policy", "reference"]
+
+
+@dataclass(frozen=True)
+class SetScore:
+    """One set under one decoding."""
+
+    set: str
+    decoding: str
+    settings: dict[str, Any]
+    """The decoding's fields as they were used, with the model's and the set's own filled in."""
+    model: Model
+    summary: dict[str, float]
+    """`accuracy`, `tokens_per_round` and so on. A figure that has no value is left out."""
+    samples: list[Sample] = field(repr=False)
+    """Those of all ranks, in the set's order."""
+
+
+@dataclass(frozen=True)
+class EvaluationResult:
+    """Every set under every decoding, at one step."""
+
+    step: int
+    metrics: dict[str, float]
+    """Under the names that they are logged by."""
+    scores: list[SetScore]
+    stage: str | None = None
+    """In continual training, the stage that the step belongs to."""
+    monitored: tuple[str, float, Mode] | None = None
+    """The name, value and direction of the metric that picks `best/`, if it has a value."""

@@ -1,0 +1,161 @@
+"""One evaluation: sample, grade and summarise."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from lit_difrl import draws, rollout
+from lit_difrl.evaluation.journal import Journal, Place
+from lit_difrl.evaluation.result import EvaluationResult, Mode, Model, SetScore
+from lit_difrl.evaluation.summary import named_metrics, summarise
+from lit_difrl.policy import Policy
+from lit_difrl.sampling import Decoding, Engine
+from lit_difrl.training import loop
+from lit_difrl.types import Grade, Row, Sample, Trajectory
+
+if TYPE_CHECKING:
+    from lit_difrl.data.datamodule import EvalSet
+    from lit_difrl.module import DiffusionRL
+
+
+@dataclass(frozen=True)
+class EvaluationOptions:
+    """What the `Evaluation` callback may choose; its arguments say what each means."""
+
+    monitor: str | None = None
+    mode: Mode | None = None
+    offline_samples: int = 8
+    journal: Journal | None = None
+
+
+def evaluate(module: DiffusionRL, sets: Sequence[EvalSet]) -> EvaluationResult:
+    """Score every set under every decoding, and log it. All ranks must call this."""
+    started, options = time.perf_counter(), module.evaluation_options
+    held_out = {}
+    with module.open_engine() as engine:
+        scores = _Scoring(module, engine, sets, "policy").scores()
+    if module.objective.offline:
+        from lit_difrl.held_out import measure
+
+        held_out = {eval_set.name: measure(module, eval_set) for eval_set in sets}
+        reference = module.objective.frozen_models().get("reference")
+        if reference is not None and options.offline_samples:
+            with module.open_engine(reference) as engine:
+                scores += _Scoring(module, engine, sets, "reference").scores()
+
+    metrics, step = named_metrics(scores, held_out), module.trainer.global_step
+    module.record(metrics | {"time/evaluate": time.perf_counter() - started})
+    in_stages = module.trainer.state.fn == "fit" and step > 0
+    stage = module.data.stream.batch(step).stage if in_stages else None
+    return EvaluationResult(step, metrics, scores, stage, _monitored(metrics, options))
+
+
+class _Scoring:
+    """One model's pass over the sets."""
+
+    def __init__(
+        self, module: DiffusionRL, engine: Engine, sets: Sequence[EvalSet], model: Model
+    ) -> None:
+        self.module, self.engine, self.sets, self.model = module, engine, sets, model
+        self.rows = {eval_set.name: self._choose_rows(eval_set) for eval_set in sets}
+        self.settings = {
+            (eval_set.name, name): _settings(decoding, eval_set, engine.policy)
+            for eval_set in sets
+            for name, decoding in module.evaluation.items()
+        }
+        self.finished: dict[Place, Trajectory] = {}
+        self.journal = module.evaluation_options.journal if model == "policy" else None
+        if self.journal:
+            data = [(s.name, s.fingerprint, list(self.rows[s.name])) for s in sets]
+            decided_by = [data, module.data.max_prompt_tokens, list(self.settings.items())]
+            self.finished = self.journal.open(engine.policy, decided_by, module.ranks)
+
+    def scores(self) -> list[SetScore]:
+        for name, decoding in self.module.evaluation.items():
+            self._sample(name, decoding)
+        return [self._score(s, name) for s in self.sets for name in self.module.evaluation]
+
+    def _choose_rows(self, eval_set: EvalSet) -> dict[int, Row]:
+        """By slot. Offline objectives are judged by their loss, and a few responses are enough."""
+        rows = dict(enumerate(eval_set.rows))
+        if not self.module.objective.offline:
+            return rows
+        optional = [s for s, row in rows.items() if self.model == "reference" or not row.graders]
+        for slot in optional[self.module.evaluation_options.offline_samples :]:
+            del rows[slot]
+        return rows
+
+    def _places(self, eval_set: EvalSet, name: str) -> list[Place]:
+        # Greedy responses to one prompt are all the same, so one stands for them.
+        count = eval_set.samples_per_prompt if self.module.evaluation[name].temperature else 1
+        slots = self.rows[eval_set.name]
+        return [(eval_set.name, name, slot, index) for slot in slots for index in range(count)]
+
+    def _sample(self, name: str, decoding: Decoding) -> None:
+        """Add this decoding's responses to `finished`. All sets share one stream, to keep it full."""
+        module, own = self.module, []
+        for eval_set in self.sets:
+            missing = [p for p in self._places(eval_set, name) if p not in self.finished]
+            own += module.ranks.share(missing)
+        prompts = list(dict.fromkeys((set_name, slot) for set_name, _, slot, _ in own))
+        numbers = {prompt: number for number, prompt in enumerate(prompts)}
+        jobs = [
+            rollout.Job(self.rows[set_name][slot], numbers[set_name, slot], i, _key(slot, i))
+            for set_name, _, slot, i in own
+        ]
+        made = []
+        for sample in rollout.sample(self.engine, jobs, decoding, module.data.max_prompt_tokens):
+            set_name, sample.slot = prompts[sample.slot]
+            module.work["sampled"] += sample.trajectory.length
+            made.append(((set_name, name, sample.slot, sample.index), sample.trajectory))
+            if self.journal:
+                self.journal.add(set_name, name, sample)
+        self.finished.update(module.ranks.concatenate(made))
+
+    def _score(self, eval_set: EvalSet, name: str) -> SetScore:
+        rows, count = self.rows[eval_set.name], eval_set.samples_per_prompt
+        places = self._places(eval_set, name)
+        samples = [Sample(rows[p[2]], p[2], p[3], self.finished[p]) for p in places]
+        for sample in samples:
+            sample.dropped = sample.trajectory.stop_reason == "overlong_prompt"
+        for sample, grade in zip(samples, self.module.ranks.map(self._grade, samples), strict=True):
+            sample.grade = Grade(0.0, False) if sample.dropped and sample.row.graders else grade
+        if not self.module.evaluation[name].temperature:
+            samples = [replace(sample, index=i) for sample in samples for i in range(count)]
+        settings = self.settings[eval_set.name, name]
+        return SetScore(
+            eval_set.name, name, settings, self.model, summarise(samples, count), samples
+        )
+
+    def _grade(self, samples: list[Sample]) -> list[Grade]:
+        rollout.grade(self.module.data, samples, training=False)
+        return [sample.grade for sample in samples]
+
+
+def _key(slot: int, index: int) -> int:
+    # With no step in it, a saved model scores the same in a new process.
+    return draws.key(loop.seed(), "evaluation", slot, index, "token")
+
+
+def _settings(decoding: Decoding, eval_set: EvalSet, policy: Policy) -> dict[str, Any]:
+    block_size, longest = decoding.block_size or policy.block_size, decoding.max_new_tokens
+    return asdict(decoding) | {
+        "max_new_tokens": min(longest, eval_set.max_new_tokens or longest),
+        "block_size": block_size,
+        "steps_per_block": decoding.steps_per_block or block_size,
+        "shift": policy.shift,
+        "dtype": str(policy.dtype).removeprefix("torch."),
+        "samples_per_prompt": eval_set.samples_per_prompt,
+        "seed": loop.seed() if decoding.temperature else None,
+    }
+
+
+def _monitored(
+    metrics: dict[str, float], options: EvaluationOptions
+) -> tuple[str, float, Mode] | None:
+    name = options.monitor or ("eval/loss" if "eval/loss" in metrics else "eval/accuracy")
+    natural: Mode = "min" if name.endswith(("/loss", "/perplexity")) else "max"
+    return (name, metrics[name], options.mode or natural) if name in metrics else None

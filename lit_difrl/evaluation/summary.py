@@ -1,0 +1,116 @@
+"""The figures of one set under one decoding, and of a whole evaluation."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lit_difrl.evaluation.result import SetScore
+from lit_difrl.health import response_shape
+from lit_difrl.rewards.tally import Tally
+from lit_difrl.types import Sample
+
+HELD_OUT = ("loss", "perplexity", "preference_accuracy", "margin")
+"""What an offline objective measures on a set's references."""
+
+
+class PassAtK(Metric):
+    """The chance that some of k responses to a prompt is right, estimated from n >= k of them.
+
+    This is the unbiased estimator of Chen et al. (2021). A prompt with fewer than k graded
+    responses counts with those that it has.
+    """
+
+    higher_is_better = True
+    full_state_update = False
+    chances: Tensor
+    prompts: Tensor
+
+    def __init__(self, k: int, sync_on_compute: bool = True) -> None:
+        super().__init__(sync_on_compute=sync_on_compute)
+        self.k = k
+        self.add_state("chances", torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
+        self.add_state("prompts", torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
+
+    def update(self, groups: Sequence[Sequence[bool]]) -> None:
+        """Each group says which responses to one prompt were right."""
+        self.chances += math.fsum(map(self._chance, groups))
+        self.prompts += len(groups)
+
+    def compute(self) -> Tensor:
+        return self.chances / self.prompts
+
+    def _chance(self, right: Sequence[bool]) -> float:
+        k = min(self.k, len(right))
+        return 1 - math.comb(len(right) - sum(right), k) / math.comb(len(right), k)
+
+
+def pass_sizes(samples_per_prompt: int) -> list[int]:
+    """The k of each pass@k: the powers of two from 2, and the number of samples itself."""
+    powers = {2**n for n in range(samples_per_prompt.bit_length())}
+    return sorted((powers | {samples_per_prompt}) - {1})
+
+
+def summarise(samples: Sequence[Sample], samples_per_prompt: int) -> dict[str, float]:
+    tally = _tally(samples)
+    summary = {
+        "accuracy": tally["accuracy"],
+        "standard_error": tally["standard_error"],
+        "reward": tally["reward"],
+        "samples": len(samples),
+        "ungraded": tally["ungraded"],
+        "grader_failures": tally["failures"],
+        "overlong": sum(s.trajectory.stop_reason == "overlong_prompt" for s in samples),
+    }
+    domains, prompts = defaultdict(list), defaultdict(list)
+    for sample in samples:
+        if sample.grade.correct is not None:
+            domains[sample.row.domain].append(sample)
+            prompts[sample.slot].append(sample.grade.correct)
+    if len(domains) > 1:
+        for domain, own in domains.items():
+            figures = _tally(own)
+            summary |= {f"{key}/{domain}": figures[key] for key in ("accuracy", "standard_error")}
+    if prompts and samples_per_prompt > 1:
+        summary[f"avg@{samples_per_prompt}"] = fmean(map(fmean, prompts.values()))
+        for k in pass_sizes(samples_per_prompt):
+            metric = PassAtK(k, sync_on_compute=False)  # Every rank holds all the samples.
+            metric.update(list(prompts.values()))
+            summary[f"pass@{k}"] = metric.compute().item()
+    if responses := [s.trajectory for s in samples if s.trajectory.length]:
+        summary |= response_shape(responses)
+    return {name: value for name, value in summary.items() if value is not None}
+
+
+def named_metrics(
+    scores: Sequence[SetScore], held_out: Mapping[str, Mapping[str, float]]
+) -> dict[str, float]:
+    """The policy's figures by set and decoding, each set's own, and their means over the sets."""
+    metrics: dict[str, float] = {}
+    by_set = defaultdict(dict, {name: dict(figures) for name, figures in held_out.items()})
+    for score in scores:
+        if score.model == "policy":
+            prefix = f"eval/{score.set}/{score.decoding}"
+            metrics |= {f"{prefix}/{name}": float(value) for name, value in score.summary.items()}
+            if "accuracy" in score.summary:
+                own = by_set[score.set]
+                own["accuracy"] = max(own.get("accuracy", 0.0), score.summary["accuracy"])
+    for name, figures in by_set.items():
+        metrics |= {f"eval/{name}/{figure}": value for figure, value in figures.items()}
+    for figure in ("accuracy", *HELD_OUT):
+        if values := [figures[figure] for figures in by_set.values() if figure in figures]:
+            metrics[f"eval/{figure}"] = fmean(values)
+    return metrics
+
+
+def _tally(samples: Sequence[Sample]) -> dict[str, float | None]:
+    tally = Tally()
+    for sample in samples:
+        tally.add(str(sample.slot), sample.grade)
+    return tally.summary()
