@@ -140,6 +140,12 @@ class DiffusionRL(LightningModule):
     def on_train_start(self) -> None:
         loop.start(self.trainer)
 
+    def on_train_batch_end(self, *_: Any) -> None:
+        loop.agree_to_stop(self.trainer)
+
+    def on_validation_end(self) -> None:
+        loop.agree_to_stop(self.trainer)
+
     @property
     def data(self) -> DataModule:
         return self.trainer.datamodule  # type: ignore[attr-defined]

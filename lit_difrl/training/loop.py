@@ -1,0 +1,159 @@
+"""Makes Lightning's loop count rollouts: its limits, its step counter, logging and resuming.
+
+A run is one endless Lightning epoch, whose batches are a function of the step. So the step is
+all the loop state that a checkpoint needs. This file holds what relies on the loop's internals.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.loops import _FitLoop
+from lightning.pytorch.trainer.states import TrainerFn
+
+from lit_difrl.errors import require
+from lit_difrl.training import saved_state
+
+if TYPE_CHECKING:
+    from lit_difrl.module import DiffusionRL
+
+_log = logging.getLogger(__name__)
+
+_DEFAULT_MAX_EPOCHS = 1000
+"""What Lightning puts in place of no limit at all."""
+
+
+class _Loop(_FitLoop):
+    """Runs the start and end hooks even with no step left, to complete an interrupted ending."""
+
+    @property
+    def skip(self) -> bool:
+        return False
+
+
+def seed() -> int:
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
+def total_steps(trainer: Trainer) -> int | None:
+    """The first of `max_steps` and `max_epochs`, or else the stages' end. None: open-ended."""
+    if trainer.state.fn != TrainerFn.FITTING:
+        return None if trainer.max_steps == -1 else trainer.max_steps
+    stream = trainer.datamodule.stream  # type: ignore[attr-defined]
+    limits = [] if trainer.max_steps == -1 else [trainer.max_steps]
+    if trainer.max_epochs not in (None, -1) and not (stream.total_steps or trainer.fast_dev_run):
+        limits.append(_steps_in(trainer.max_epochs, stream.steps_per_epoch))
+    return min(limits, default=stream.total_steps)
+
+
+def prepare(trainer: Trainer, stage: str) -> None:
+    """Restate the trainer's limits and intervals in steps."""
+    trainer.num_sanity_val_steps = 0
+    trainer.validate_loop.inference_mode = False
+    if stage != "fit":
+        return
+    stream = trainer.datamodule.stream  # type: ignore[attr-defined]
+    if not trainer.fast_dev_run:
+        _check_limits(trainer, staged=stream.total_steps is not None)
+    fit_loop, total = trainer.fit_loop, total_steps(trainer)
+    fit_loop.__class__ = _Loop
+    fit_loop.epoch_loop.max_steps = -1 if total is None else total
+    if fit_loop.min_epochs and not trainer.min_steps:  # `min_steps` brings a `min_epochs` of 1
+        fit_loop.epoch_loop.min_steps = _steps_in(fit_loop.min_epochs, stream.steps_per_epoch)
+    fit_loop.min_epochs = 0
+    if trainer.fast_dev_run:
+        trainer.val_check_interval = total
+    elif isinstance(interval := getattr(trainer, "val_check_interval", None), float):
+        epochs = interval * (trainer.check_val_every_n_epoch or 1)
+        trainer.val_check_interval = max(1, _steps_in(epochs, stream.steps_per_epoch))
+    trainer.check_val_every_n_epoch = None
+
+
+def start(trainer: Trainer) -> None:
+    """Call once the state is restored, before the first step."""
+    # Lightning logs `self.log` values against this, and adds one after each step.
+    trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step + 1
+
+
+def finish_step(trainer: Trainer) -> None:
+    """Count one step, however many optimizer updates it had."""
+    progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+    progress.increment_ready()
+    progress.increment_completed()
+    agree_to_stop(trainer)
+
+
+def agree_to_stop(trainer: Trainer) -> None:
+    """Stop all ranks if any wants to. A collective."""
+    ranks: Any = trainer.lightning_module.ranks
+    trainer.should_stop = any(ranks.gather(bool(trainer.should_stop)))
+
+
+def evaluation_follows(trainer: Trainer) -> bool:
+    """Whether Lightning is about to evaluate the step that has just ended."""
+    fit_loop = trainer.fit_loop
+    assert fit_loop._data_fetcher is not None
+    return fit_loop.epoch_loop._should_check_val_fx(fit_loop._data_fetcher)
+
+
+def log(trainer: Trainer, metrics: Mapping[str, float]) -> None:
+    """Give metrics to every logger and to monitoring callbacks, for the step under way or done."""
+    values = {name: float(value) for name, value in metrics.items()}
+    trainer.callback_metrics.update(
+        {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
+    )
+    if not (values and trainer.is_global_zero):
+        return
+    step = max(trainer.global_step, trainer.fit_loop.epoch_loop.batch_progress.total.ready)
+    for logger in trainer.loggers:
+        try:
+            logger.log_metrics(dict(values), step)
+            logger.save()
+        except Exception as error:  # a full disk or a lost connection must not end days of training
+            _log.warning("%s could not log step %d: %s", type(logger).__name__, step, error)
+
+
+def save(module: DiffusionRL, checkpoint: dict[str, Any]) -> None:
+    checkpoint[saved_state.KEY] = saved_state.collect(module, seed())
+
+
+def restore(module: DiffusionRL, checkpoint: dict[str, Any]) -> None:
+    saved_state.apply(module, checkpoint)
+    # Lightning's own loop state would replay or skip an evaluation, by where the save fell.
+    checkpoint.pop("loops", None)
+    step, epoch_loop = checkpoint["global_step"], module.trainer.fit_loop.epoch_loop
+    updates, batches = epoch_loop.manual_optimization.optim_step_progress, epoch_loop.batch_progress
+    for counter in (updates.total, batches.total):
+        vars(counter).update(dict.fromkeys(vars(counter), step))
+    epoch_loop._batches_that_stepped = step
+
+
+def _steps_in(epochs: Any, steps_per_epoch: float) -> int:
+    # Rounded first, or 1.1 epochs of 10 steps would be 12 steps.
+    return math.ceil(round(epochs * steps_per_epoch, 9))
+
+
+def _check_limits(trainer: Trainer, staged: bool) -> None:
+    whole = isinstance(trainer.limit_train_batches, float) and trainer.limit_train_batches == 1
+    require(
+        "trainer",
+        (
+            whole and not trainer.overfit_batches,
+            "limit_train_batches and overfit_batches do not apply. Set trainer.max_steps, or give "
+            "a data source a limit",
+        ),
+        (
+            not staged or trainer.max_epochs in (None, -1, _DEFAULT_MAX_EPOCHS),
+            "max_epochs does not apply to data.stages. Give each stage its own epochs or steps",
+        ),
+        (
+            getattr(trainer, "val_check_interval", None) != 0,
+            "val_check_interval must be above 0. To evaluate nothing, set `data.eval: null`",
+        ),
+    )
