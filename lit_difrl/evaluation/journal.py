@@ -6,7 +6,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -61,13 +61,6 @@ class Journal:
         record = {"set": set_name, "decoding": decoding} | sample_record(sample, self._tokenizer)
         with self._path.open("a") as file:
             file.write(json_line(record | {"trajectory": asdict(sample.trajectory)}))
-
-    def write(self, name: str, parts: Iterable[str]) -> Path:
-        """Write a finished file, which appears whole or not at all."""
-        partial = self.folder / f".{name}.partial"
-        with partial.open("w") as file:
-            file.writelines(parts)
-        return partial.replace(self.folder / name)
 
     def discard_unfinished(self) -> None:
         for path in self.folder.glob("unfinished-*.jsonl"):

@@ -95,7 +95,7 @@ class _Scoring:
         return [(eval_set.name, name, slot, index) for slot in slots for index in range(count)]
 
     def _sample(self, name: str, decoding: Decoding) -> None:
-        """Add this decoding's responses to `finished`. All sets share one stream, to keep it full."""
+        """Add this decoding's responses to `finished`. One stream for all sets stays full."""
         module, own = self.module, []
         for eval_set in self.sets:
             missing = [p for p in self._places(eval_set, name) if p not in self.finished]

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import difflib
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from lit_difrl.errors import UserError
 from lit_difrl.evaluation.result import SetScore
 from lit_difrl.health import response_shape
 from lit_difrl.rewards.tally import Tally
 from lit_difrl.types import Sample
 
+if TYPE_CHECKING:
+    from lit_difrl.data.datamodule import EvalSet
+
 HELD_OUT = ("loss", "perplexity", "preference_accuracy", "margin")
 """What an offline objective measures on a set's references."""
+_FIGURES = ("accuracy", "reward", "length", "tokens_per_round", "truncated", "empty", "repetitive")
+"""Those of a set and decoding that can tell a better model from a worse."""
 
 
 class PassAtK(Metric):
@@ -107,6 +115,27 @@ def named_metrics(
         if values := [figures[figure] for figures in by_set.values() if figure in figures]:
             metrics[f"eval/{figure}"] = fmean(values)
     return metrics
+
+
+def check_monitor(
+    monitor: str, sets: Sequence[EvalSet], decodings: Collection[str], offline: bool
+) -> None:
+    """Refuse a name that no evaluation of these sets can give, before any training is lost."""
+    overall = ["accuracy", *(HELD_OUT if offline else ())]
+    names = [f"eval/{figure}" for figure in overall] if sets else []
+    for eval_set in sets:
+        count = eval_set.samples_per_prompt
+        figures = [*_FIGURES, *(f"pass@{k}" for k in pass_sizes(count))]
+        figures += [f"avg@{count}"] if count > 1 else []
+        if "/accuracy/" in monitor:
+            domains = {row.domain for row in eval_set.rows}
+            figures += [f"accuracy/{domain}" for domain in domains if len(domains) > 1]
+        names += [f"eval/{eval_set.name}/{figure}" for figure in overall]
+        names += [f"eval/{eval_set.name}/{d}/{figure}" for d in decodings for figure in figures]
+    if monitor not in names:
+        close = difflib.get_close_matches(monitor, names, n=3, cutoff=0)
+        advice = f"The nearest are {', '.join(close)}" if close else "data.eval is empty"
+        raise UserError(f"evaluation.monitor: no evaluation gives {monitor!r}. {advice}")
 
 
 def _tally(samples: Sequence[Sample]) -> dict[str, float | None]:

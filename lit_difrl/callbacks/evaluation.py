@@ -1,0 +1,138 @@
+"""Decides when to evaluate, and keeps what `validate` and continual training report."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Any, Literal
+
+from lightning.pytorch import Trainer
+
+from lit_difrl.errors import UserError, require
+from lit_difrl.evaluation import EvaluationOptions, EvaluationResult
+from lit_difrl.evaluation.journal import Journal
+from lit_difrl.evaluation.stages import StageMatrix
+from lit_difrl.evaluation.summary import check_monitor
+from lit_difrl.evaluation.validation import report_validation
+from lit_difrl.hooks import StepCallback
+from lit_difrl.types import Batch
+
+log = logging.getLogger(__name__)
+
+
+class Evaluation(StepCallback):
+    """Evaluates before training, after each stage and at the end, beside every
+    `trainer.val_check_interval` steps. Under `validate`, saves the rows and prints the scores.
+
+    Args:
+        before_training: Evaluate the starting model, as step 0.
+        monitor: The `eval/...` metric that picks `best/`. null: `eval/accuracy`, or `eval/loss`
+            for an offline objective.
+        mode: Whether `best/` has the metric's max or min. null: min for a loss or perplexity.
+        offline_samples: For an offline objective, how many rows of a set that cannot be graded
+            the policy answers, and how many rows the reference model answers.
+    """
+
+    def __init__(
+        self,
+        before_training: bool = True,
+        monitor: str | None = None,
+        mode: Literal["max", "min"] | None = None,
+        offline_samples: int = 8,
+    ) -> None:
+        require(
+            "evaluation",
+            (mode in (None, "max", "min"), "mode is max or min"),
+            (offline_samples >= 0, "offline_samples must not be negative"),
+        )
+        self.before_training, self.offline_samples = before_training, offline_samples
+        self.monitor, self.mode = monitor, mode
+        self.stages = StageMatrix()
+        self._evaluated: int | None = None
+        self._warned: set[str] = set()
+
+    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
+        sets, journal = module.data.eval_sets, None
+        if stage == "fit" and self.monitor is not None:
+            check_monitor(self.monitor, sets, module.evaluation, module.objective.offline)
+        if stage == "validate":
+            if not sets:
+                advice = "Give it a set, like {gsm8k: {source: gsm8k}}"
+                raise UserError(f"data.eval is empty, so there is nothing to validate. {advice}")
+            journal = Journal(Path(trainer.default_root_dir) / "validate")
+        if sets and not (module.evaluation or module.objective.offline):
+            advice = "Give it one, like {greedy: {temperature: 0}}, or null for the default"
+            raise UserError(f"model.evaluation names no decoding. {advice}")
+        options = EvaluationOptions(self.monitor, self.mode, self.offline_samples, journal)
+        module.evaluation_options = options
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._interval = trainer.val_check_batch
+
+    def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
+        # Once, since a run is one epoch to Lightning, and after every callback has started.
+        step = trainer.global_step
+        periodic = self._interval and step % self._interval == 0
+        if (periodic or self._is_milestone(module, step)) if step else self.before_training:
+            self._catch_up(trainer)
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Batch, _: int) -> None:
+        # Lightning's own loop then evaluates, so that its callbacks hear of it, and only once.
+        trainer.val_check_batch = 1 if self._is_milestone(module, batch.step) else self._interval
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        trainer.val_check_batch = self._interval
+        self._catch_up(trainer)
+        if trainer.is_global_zero and module.data.stream.stage_ends:
+            self.stages.show()
+
+    def on_evaluation_end(self, trainer: Trainer, module: Any, result: EvaluationResult) -> None:
+        if trainer.is_global_zero:
+            self._warn(result)
+        if trainer.state.fn == "validate":
+            if trainer.is_global_zero:
+                report_validation(result, module, trainer.ckpt_path)
+            return
+        self._evaluated, ends = result.step, module.data.stream.stage_ends
+        if ends and result.step in (0, *ends.values()):
+            self.stages.add(result)
+            module.record(self.stages.metrics())
+            if trainer.is_global_zero:
+                self.stages.save(Path(trainer.default_root_dir) / "stages.json")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"evaluated": self._evaluated, "stages": list(self.stages.rows)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._evaluated, self.stages = state_dict["evaluated"], StageMatrix(state_dict["stages"])
+
+    def _is_milestone(self, module: Any, step: int) -> bool:
+        return step == module.total_steps or step in module.data.stream.stage_ends.values()
+
+    def _catch_up(self, trainer: Trainer) -> None:
+        """Evaluate the current step, unless that was done before the checkpoint was saved."""
+        if trainer.enable_validation and self._evaluated != trainer.global_step:
+            trainer.validating = True
+            trainer.fit_loop.epoch_loop.val_loop.run()
+            trainer.training = True
+
+    def _warn(self, result: EvaluationResult) -> None:
+        messages = []
+        for score in result.scores:
+            if count := score.summary["overlong"]:
+                messages.append(
+                    f"{score.set}, {score.decoding}: {count} samples count as wrong, because their "
+                    "prompts exceed data.max_prompt_tokens, or the model's context less "
+                    "max_new_tokens"
+                )
+            if failure := next((s.grade.failure for s in score.samples if s.grade.failure), None):
+                messages.append(
+                    f"{score.set}: a grader failed, and such samples are left out of accuracy: "
+                    f"{failure!r:.200}"
+                )
+        if self.monitor and result.monitored is None:
+            messages.append(f"evaluation.monitor: {self.monitor} has no value, so best/ stays put")
+        for message in messages:
+            if message not in self._warned:
+                self._warned.add(message)
+                log.warning("%s", message)

@@ -1,0 +1,162 @@
+"""Moves numeric settings of the module as the run goes."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from lit_difrl.checks import check_settings
+from lit_difrl.errors import UserError, require
+from lit_difrl.policy import inspect_model
+from lit_difrl.schedules import Ramp
+from lit_difrl.types import Batch
+
+_GROUPS = ("objective", "rollout", "update", "engine", "evaluation", "samples_per_prompt")
+_SHORT_NAMES = {"length": "rollout.max_new_tokens", "threshold": "rollout.threshold"}
+
+
+class Schedules(Callback):
+    """Sets each scheduled setting before each step, and logs it as `schedule/NAME`.
+
+    Args:
+        length: The schedule of `model.rollout.max_new_tokens`, rounded to whole blocks.
+        threshold: The schedule of `model.rollout.threshold`.
+        settings: Schedules of other numbers under `model`, by dotted name, such as
+            `update.sequences` or `objective.off_policy_share`.
+    """
+
+    def __init__(
+        self,
+        length: Ramp | None = None,
+        threshold: Ramp | None = None,
+        settings: dict[str, Ramp] | None = None,
+    ) -> None:
+        ramps = {"length": length, "threshold": threshold, **(settings or {})}
+        self.ramps = {name: ramp for name, ramp in ramps.items() if ramp is not None}
+        self._targets: dict[str, _Target] = {}
+        self._values: dict[str, float] = {}
+
+    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
+        if stage != "fit" or not self.ramps:
+            return
+        self._total_steps = module.total_steps
+        for name, ramp in self.ramps.items():
+            ramp.check(f"schedules: {name}", self._total_steps)
+            self._targets[name] = _find(module, _SHORT_NAMES.get(name, name))
+        paths = [target.path for target in self._targets.values()]
+        require(
+            "schedules",
+            *((paths.count(path) == 1, f"{path} has two schedules") for path in set(paths)),
+            (
+                "rollout.threshold" not in paths or module.rollout.unmasking == "dynamic",
+                "a threshold has no effect unless model.rollout.unmasking is dynamic",
+            ),
+        )
+        self._check_whole_range(module)
+        self._apply(1)
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._apply(max(1, trainer.global_step))
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Batch, _: int) -> None:
+        self._apply(batch.step)
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        if self._values:
+            module.record({f"schedule/{name}": value for name, value in self._values.items()})
+
+    def _apply(self, step: int) -> None:
+        for name, ramp in self.ramps.items():
+            self._values[name] = self._targets[name].set(ramp(step, self._total_steps))
+
+    def _check_whole_range(self, module: Any) -> None:
+        """Every curve is monotonic, so the settings are at their extremes where ramps turn."""
+        turns = {0}
+        for ramp in self.ramps.values():
+            end = ramp.hold_steps + ramp.ramp_steps if ramp.ramp_steps else self._total_steps
+            turns |= {ramp.hold_steps, end}
+        for step in sorted(turns):
+            self._apply(step)
+            try:
+                for target in self._targets.values():
+                    target.check()
+                check_settings(module, "fit")
+            except UserError as error:
+                values = ", ".join(f"{name} {value:g}" for name, value in self._values.items())
+                where = f"at step {step}" if step else "at the start"
+                raise UserError(f"{error} (schedules give {values} {where})") from None
+
+
+@dataclass(frozen=True)
+class _Target:
+    """A number that an object of the module holds."""
+
+    path: str
+    owner: Any
+    field: str
+    multiple: int | None
+    """What a whole number is rounded to; None for a float."""
+
+    def set(self, value: float) -> float:
+        if self.multiple:
+            value = int(value / self.multiple + 0.5 * (1 if value > 0 else -1)) * self.multiple
+            if self.path == _SHORT_NAMES["length"]:
+                value = max(value, self.multiple)
+        setattr(self.owner, self.field, value)
+        return value
+
+    def check(self) -> None:
+        """Run the checks that a dataclass makes of its fields."""
+        if check := getattr(self.owner, "__post_init__", None):
+            check()
+
+
+def _find(module: Any, name: str) -> _Target:
+    parts = [part for part in name.removeprefix("model.").split(".") if part != "init_args"]
+    path, field = ".".join(parts), parts[-1] if parts else ""
+    if not parts or parts[0] not in _GROUPS:
+        raise UserError(
+            f"schedules: {name!r} cannot be scheduled. Name a number under {', '.join(_GROUPS)}. "
+            "The learning rate follows model.lr_schedule"
+        )
+    owner, value = None, module
+    for part in parts:
+        owner, members = value, _members(value)
+        if part not in members:
+            close = difflib.get_close_matches(part, members, n=1)
+            hint = f". Did you mean {close[0]!r}?" if close else ""
+            raise UserError(f"schedules: there is no {part!r} in the setting {name!r}{hint}")
+        value = members[part]
+    kind = _number_type(owner, field, value)
+    if kind is None:
+        raise UserError(f"schedules: {name!r} is not a number, so it cannot be scheduled")
+    multiple = 1 if kind == "int" else None
+    if path == _SHORT_NAMES["length"]:
+        config = module.policy_config
+        multiple = config.block_size or inspect_model(config.name, config.revision).block_size
+    return _Target(path, owner, field, multiple)
+
+
+def _members(owner: Any) -> dict[str, Any]:
+    if isinstance(owner, dict):
+        return owner
+    if hasattr(owner, "__getitem__") and hasattr(owner, "__len__"):
+        return {str(index): item for index, item in enumerate(owner)}
+    held = getattr(owner, "__dict__", {})
+    return {k: v for k, v in (held | held.get("_modules", {})).items() if not k.startswith("_")}
+
+
+def _number_type(owner: Any, field: str, value: Any) -> str | None:
+    """By the annotation, because a float setting may hold 1 and an optional one None."""
+    if not hasattr(owner, field) or isinstance(value, bool):
+        return None
+    parameter = inspect.signature(type(owner).__init__).parameters.get(field)
+    declared = re.findall(r"\w+", str(parameter.annotation)) if parameter else []
+    if not isinstance(value, int | float | None):
+        return None
+    return next((k for k in (*declared, type(value).__name__) if k in ("float", "int")), None)

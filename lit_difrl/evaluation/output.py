@@ -1,0 +1,32 @@
+"""Tables on the terminal, and files that appear whole or not at all."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from lit_difrl.report.text import printable
+
+
+def print_table(
+    title: str, headings: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1
+) -> None:
+    """The first `labels` columns hold names, and the others figures."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for place, heading in enumerate(headings):
+        table.add_column(Text(printable(heading)), justify="left" if place < labels else "right")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    # Wider than any table, because a narrow terminal must not cut a figure short.
+    Console(width=10_000).print(Text(f"\n{printable(title)}", "bold"), table, "", sep="\n")
+
+
+def write_whole(path: Path, parts: Iterable[str]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("w") as file:
+        file.writelines(parts)
+    partial.replace(path)

@@ -1,0 +1,90 @@
+"""What `validate` leaves behind: a table on the terminal, the same as JSON, and every row."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from lit_difrl.evaluation.output import print_table, write_whole
+from lit_difrl.evaluation.records import json_line, score_records
+from lit_difrl.evaluation.result import EvaluationResult, SetScore
+from lit_difrl.evaluation.summary import HELD_OUT
+from lit_difrl.report.text import printable
+
+if TYPE_CHECKING:
+    from lit_difrl.module import DiffusionRL
+
+FORMAT_VERSION = 1
+_ALWAYS = {
+    "tokens_per_round": ("tokens/round", ".2f"),
+    "length": ("length", ".1f"),
+    "truncated": ("cut off", ".0%"),
+    "samples": ("samples", "d"),
+}
+_IF_ANY = {"ungraded": "ungraded", "grader_failures": "failures", "overlong": "overlong"}
+
+
+def report_validation(result: EvaluationResult, module: DiffusionRL, checkpoint: object) -> None:
+    journal, tokenizer = module.evaluation_options.journal, module.policy.tokenizer
+    assert journal is not None
+    source = str(checkpoint or module.policy_config.name)
+    scores = [score for score in result.scores if score.model == "policy"]
+    _print_scores(source, scores)
+    _print_held_out(result, [eval_set.name for eval_set in module.data.eval_sets])
+
+    for model, name in (("policy", "samples.jsonl"), ("reference", "reference_samples.jsonl")):
+        if own := [score for score in result.scores if score.model == model]:
+            records = (record for score in own for record in score_records(score, tokenizer))
+            write_whole(journal.folder / name, map(json_line, records))
+    saved = {
+        "version": FORMAT_VERSION,
+        "model": source,
+        "scores": [
+            {"set": s.set, "decoding": s.decoding, **s.summary, "settings": s.settings}
+            for s in scores
+        ],
+        "metrics": result.metrics,
+    }
+    write_whole(journal.folder / "results.json", [json.dumps(saved, indent=2), "\n"])
+    journal.discard_unfinished()
+    print(printable(f"Scores: {journal.folder / 'results.json'}"))
+    if scores:
+        print(printable(f"Rows:   {journal.folder / 'samples.jsonl'}"))
+
+
+def _print_scores(source: str, scores: Sequence[SetScore]) -> None:
+    if not scores:
+        return
+    sizes = sorted({score.settings["samples_per_prompt"] for score in scores} - {1})
+    columns = {f"pass@{k}": (f"pass@{k}", ".3f") for k in sizes} | _ALWAYS
+    for name, heading in _IF_ANY.items():
+        if any(score.summary[name] for score in scores):
+            columns[name] = heading, "d"
+    rows = []
+    for score in scores:
+        own = score.summary
+        figures = [format(own[k], form) if k in own else "-" for k, (_, form) in columns.items()]
+        rows.append([score.set, score.decoding, _accuracy(own), *figures])
+        for name in sorted(own):
+            if name.startswith("accuracy/"):
+                domain = name.removeprefix("accuracy/")
+                rows.append([f"  {domain}", "", _accuracy(own, f"/{domain}")])
+    headings = ["set", "decoding", "accuracy", *(heading for heading, _ in columns.values())]
+    print_table(source, headings, rows, labels=2)
+
+
+def _accuracy(summary: dict[str, float], suffix: str = "") -> str:
+    accuracy, error = summary.get(f"accuracy{suffix}"), summary.get(f"standard_error{suffix}")
+    if accuracy is None:
+        return "-"
+    return f"{accuracy:.3f}" if error is None else f"{accuracy:.3f} ± {error:.3f}"
+
+
+def _print_held_out(result: EvaluationResult, sets: Sequence[str]) -> None:
+    if figures := [figure for figure in HELD_OUT if f"eval/{figure}" in result.metrics]:
+        rows = []
+        for name in sets:
+            values = [result.metrics.get(f"eval/{name}/{figure}") for figure in figures]
+            rows.append([name, *("-" if value is None else f"{value:.4g}" for value in values)])
+        print_table("On the sets' reference responses", ["set", *figures], rows)
