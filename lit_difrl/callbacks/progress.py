@@ -1,0 +1,175 @@
+"""What a person watching a run sees: a summary, the progress, and how it ended."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from rich.console import Console
+
+from lit_difrl.errors import require
+from lit_difrl.report.commands import short_path
+from lit_difrl.report.ending import Ending, print_facts
+from lit_difrl.report.numbers import count, metric, number
+from lit_difrl.report.status import Status, shown_live
+from lit_difrl.sampling import Decoding
+from lit_difrl.types import Sample
+
+if TYPE_CHECKING:
+    from lit_difrl.evaluation import EvaluationResult
+    from lit_difrl.module import DiffusionRL
+
+
+class Progress(ProgressBar):
+    """Takes the place of Lightning's bar: a live display in a terminal, and log lines without one.
+
+    Args:
+        log_every_n_steps: How often to print a line when there is no terminal.
+    """
+
+    def __init__(self, log_every_n_steps: int = 1) -> None:
+        super().__init__()
+        require("progress", (log_every_n_steps >= 1, "log_every_n_steps must be at least 1"))
+        self.log_every_n_steps = log_every_n_steps
+        self._enabled = True
+        self._in_terminal = sys.stdout.isatty() and Console().is_interactive
+        self._status, self._ending, self._live = Status(), Ending(), ExitStack()
+        self._step_began, self._evaluation_began, self._tokens = 0.0, 0.0, 0
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+        self._status = Status(module.total_steps, _interval(trainer))
+        self._ending, self._evaluation_began = Ending(), time.monotonic()
+        if self._enabled:
+            print_facts(_summary(trainer, module))
+            self._show(trainer, module)
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        if trainer.global_step:
+            self._say(f"Resuming after step {trainer.global_step}.")
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
+        self._step_began = time.monotonic()
+
+    def on_grading_end(self, trainer: Trainer, module: DiffusionRL, samples: list[Sample]) -> None:
+        self._tokens = sum(sample.trajectory.length for sample in samples)
+        if not self._ending.rows:
+            self._ending.rows = [sample.row for sample in samples]
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int
+    ) -> None:
+        status, self._evaluation_began = self._status, time.monotonic()
+        status.recent.append((time.monotonic() - self._step_began, self._tokens))
+        status.step, status.metrics = trainer.global_step, module.metrics
+        if status.step % self.log_every_n_steps == 0 and not self._in_terminal:
+            self._say(status.line())
+
+    def on_validation_start(self, trainer: Trainer, module: Any) -> None:
+        self._evaluation_began = time.monotonic()
+        if trainer.state.fn != "fit" and self._enabled:
+            self._status = Status()
+            self._show(trainer, module)
+
+    def on_evaluation_end(
+        self, trainer: Trainer, module: DiffusionRL, result: EvaluationResult
+    ) -> None:
+        if trainer.state.fn != "fit":
+            self._live.close()
+            return
+        self._status.evaluation_seconds = time.monotonic() - self._evaluation_began
+        self._ending.take(result.step, result.monitored)
+        if scores := [score for score in result.scores if score.model == "policy"]:
+            best = max(scores, key=lambda score: score.summary.get("accuracy", 0))
+            self._ending.rows = [sample.row for sample in best.samples]
+            self._ending.decoding = _changed(module.evaluation[best.decoding])
+        for line in _evaluation_lines(result):
+            self._say(f"step {result.step} evaluation | {line}")
+
+    def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+        self._live.close()
+        if self._enabled:
+            folder, seconds = (
+                Path(trainer.default_root_dir),
+                time.monotonic() - self._status.started,
+            )
+            self._ending.print(folder, trainer.global_step, module.total_steps, seconds)
+
+    def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:
+        self._live.close()
+
+    def on_exception(self, trainer: Trainer, module: Any, error: BaseException) -> None:
+        self._live.close()
+
+    def _show(self, trainer: Trainer, module: DiffusionRL) -> None:
+        def draw() -> Status:
+            self._status.phase, self._status.step = module.current_phase, trainer.global_step
+            return self._status
+
+        if self._in_terminal:
+            self._live.enter_context(shown_live(Console(), draw))
+
+    def _say(self, line: str) -> None:
+        if self._enabled:
+            print(line, flush=True)
+
+
+def _summary(trainer: Trainer, module: DiffusionRL) -> dict[str, str]:
+    policy, data, total = module.policy, module.data, module.total_steps
+    size = f"{number(_parameters(policy) / 1e6)}M parameters"
+    blocks = f"blocks of {policy.block_size}{', shifted' * policy.shift}"
+    device = trainer.strategy.root_device.type
+    sets = ", ".join(f"{s.name} ({count(len(s.rows), 'row')})" for s in data.eval_sets)
+    every = f"every {count(steps, 'step')}" if (steps := _interval(trainer)) else "at the end"
+    return {
+        "Model": f"{policy.source}: {size}, {blocks}",
+        "Objective": f"{type(module.objective).__name__}, on {trainer.world_size} x {device}",
+        "Data": f"{count(data.stream.row_count, 'row')}, "
+        f"{count(data.prompts_per_step, 'prompt')} a step, "
+        f"{count(data.stream.steps_per_epoch, 'step')} an epoch",
+        "Length": count(total, "step") if total else "open-ended",
+        "Evaluation": f"{every}, on {sets}, decoded by {', '.join(module.evaluation)}"
+        if sets and trainer.limit_val_batches
+        else "none",
+        "Run folder": short_path(Path(trainer.default_root_dir)),
+    }
+
+
+def _parameters(model: Any) -> int:
+    return sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters())  # ZeRO-3 empties them
+
+
+def _interval(trainer: Trainer) -> int | None:
+    interval = trainer.val_check_interval
+    return interval if isinstance(interval, int) and interval < sys.maxsize else None
+
+
+def _evaluation_lines(result: EvaluationResult) -> Iterator[str]:
+    for score in result.scores:
+        summary, parts = score.summary, [f"{score.set}/{score.decoding}"]
+        if "accuracy" in summary:
+            parts.append(f"accuracy {summary['accuracy']:.1%}")
+        if "tokens_per_round" in summary:
+            parts.append(f"tokens/round {number(summary['tokens_per_round'])}")
+        if score.model == "policy":
+            yield " | ".join(parts)
+    names = [f"eval/{name}" for name in ("loss", "perplexity", "preference_accuracy")]
+    if held_out := [f"{n} {metric(n, result.metrics[n])}" for n in names if n in result.metrics]:
+        yield " | ".join(held_out)
+
+
+def _changed(decoding: Decoding) -> dict[str, Any]:
+    usual = asdict(Decoding())
+    return {name: value for name, value in asdict(decoding).items() if value != usual[name]}

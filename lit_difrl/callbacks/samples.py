@@ -1,0 +1,102 @@
+"""Keeps what the model wrote."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Trainer
+
+from lit_difrl.errors import require
+from lit_difrl.evaluation.records import json_line, sample_record, score_records
+from lit_difrl.hooks import StepCallback
+from lit_difrl.report.files import SampleKind, samples_path, samples_paths, write_whole
+from lit_difrl.types import Sample
+
+if TYPE_CHECKING:
+    from lit_difrl.evaluation import EvaluationResult
+    from lit_difrl.module import DiffusionRL
+
+log = logging.getLogger(__name__)
+
+Lines = Iterable[dict[str, Any]]
+_COLUMNS = ("id", "prompt", "response", "answer", "extracted", "reward", "stop_reason")
+
+
+class Samples(StepCallback):
+    """Writes every evaluation's responses, and some rollouts, to `samples/` in the run folder.
+
+    Args:
+        every_n_steps: Keep rollouts of the first step and of every n-th. 0: of none.
+        rollouts: How many of such a step's rollouts to keep. null: all.
+        table_rows: Rows for each set and decoding in a logger's tables, such as wandb's.
+    """
+
+    def __init__(
+        self, every_n_steps: int = 10, rollouts: int | None = 16, table_rows: int = 32
+    ) -> None:
+        require(
+            "samples",
+            (every_n_steps >= 0, "every_n_steps must be 0 or more"),
+            (rollouts is None or rollouts >= 1, "rollouts must be at least 1, or null for all"),
+            (table_rows >= 0, "table_rows must be 0 or more"),
+        )
+        self.every_n_steps, self.rollouts, self.table_rows = every_n_steps, rollouts, table_rows
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        """Forget the steps that a killed run took after its last checkpoint."""
+        if trainer.is_global_zero:
+            folder = Path(trainer.default_root_dir)
+            files = [
+                *samples_paths(folder, "eval").items(),
+                *samples_paths(folder, "rollout").items(),
+            ]
+            for step, path in files:
+                if step > trainer.global_step:
+                    path.unlink(missing_ok=True)
+
+    def on_grading_end(self, trainer: Trainer, module: DiffusionRL, samples: list[Sample]) -> None:
+        step, every = trainer.global_step + 1, self.every_n_steps
+        if not (trainer.is_global_zero and every and (step == 1 or step % every == 0)):
+            return
+        kept = [sample for sample in samples if sample.origin == "rollout"][: self.rollouts]
+        if kept:
+            policy = module.policy
+            shared = {"settings": asdict(module.rollout) | {"block_size": policy.block_size}}
+            lines = [sample_record(s, policy.tokenizer, regradable=False) | shared for s in kept]
+            self._write(trainer, "rollout", step, lines)
+            self._log_table(trainer, "samples/rollout", step, lines)
+
+    def on_evaluation_end(
+        self, trainer: Trainer, module: DiffusionRL, result: EvaluationResult
+    ) -> None:
+        if not (trainer.is_global_zero and trainer.state.fn == "fit"):
+            return
+        tokenizer, scores = module.policy.tokenizer, result.scores
+        lines = (line for score in scores for line in score_records(score, tokenizer))
+        self._write(trainer, "eval", result.step, lines)
+        for score in scores:
+            if score.model == "policy":
+                key = f"samples/{score.set}/{score.decoding}"
+                self._log_table(trainer, key, result.step, score_records(score, tokenizer))
+
+    def _write(self, trainer: Trainer, kind: SampleKind, step: int, lines: Lines) -> None:
+        path = samples_path(Path(trainer.default_root_dir), kind, step)
+        try:
+            write_whole(path, (json_line({"step": step} | line) for line in lines))
+        except OSError as error:
+            log.warning("%s was not written, and training goes on: %s", path, error)
+
+    def _log_table(self, trainer: Trainer, key: str, step: int, lines: Lines) -> None:
+        loggers = [logger for logger in trainer.loggers if hasattr(logger, "log_table")]
+        shown = islice(lines, self.table_rows if loggers else 0)
+        if rows := [[line[column] for column in _COLUMNS] for line in shown]:
+            try:
+                for logger in loggers:
+                    logger.log_table(key, columns=list(_COLUMNS), data=rows, step=step)
+            except Exception as error:  # a logger's client may raise anything
+                log.warning("The table %s was not logged: %r", key, error)

@@ -1,0 +1,79 @@
+"""The last lines of a run: how far it came, where the model is and what to try next."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from lit_difrl.report.commands import command, generate_command, short_path
+from lit_difrl.report.files import read_metrics
+from lit_difrl.report.numbers import duration, metric
+from lit_difrl.report.text import printable
+from lit_difrl.types import Row
+
+
+@dataclass
+class Ending:
+    """Collects what the last lines need while the run goes on."""
+
+    monitor: str | None = None
+    mode: str = "max"
+    scores: dict[float, float] = field(default_factory=dict)
+    """The monitored metric by step, in this process. Earlier ones are in metrics.csv."""
+    rows: list[Row] = field(default_factory=list)
+    """Prompts to suggest."""
+    decoding: dict[str, Any] = field(default_factory=dict)
+    """The options of `generate` that decode as evaluation did."""
+
+    def take(self, step: int, monitored: tuple[str, float, str] | None) -> None:
+        if monitored:
+            self.monitor, self.scores[step], self.mode = monitored
+
+    def print(self, folder: Path, step: int, total_steps: int | None, seconds: float) -> None:
+        unfinished = total_steps is None or step < total_steps
+        done = f"{'Stopped' if unfinished else 'Finished'} at step {step}"
+        Console().print(Text(f"\n{done}, after {duration(seconds)}.", "bold"))
+
+        facts = self._scores(folder)
+        models = [folder / name for name in ("best", "final") if (folder / name).is_dir()]
+        if models:
+            facts["Model"] = short_path(models[0])
+        if len(models) > 1:
+            facts["Last model"] = short_path(models[1])
+        if (folder / "report.html").is_file():
+            facts["Report"] = short_path(folder / "report.html")
+        if models:
+            facts["Try"] = generate_command(models[0], self.rows, self.decoding)
+        if unfinished and (folder / "config.yaml").is_file() and any(folder.glob("checkpoints/*")):
+            config = folder / "config.yaml"
+            facts["Resume"] = command("fit", "--config", config, "--ckpt_path", "last")
+        print_facts(facts)
+
+    def _scores(self, folder: Path) -> dict[str, str]:
+        logged = read_metrics(folder)
+        name, mode = self.monitor, self.mode
+        if name is None:  # No evaluation ran in this process.
+            name, mode = ("eval/loss", "min") if "eval/loss" in logged else ("eval/accuracy", "max")
+        scores = dict(sorted((dict(logged.get(name, [])) | self.scores).items()))
+        if not scores:
+            return {}
+        best, last = (max if mode == "max" else min)(scores, key=scores.__getitem__), max(scores)
+        steps = {"Before": 0} if 0 in scores else {}
+        steps |= {"After": last} if last else {}
+        steps |= {"Best": best} if scores[best] != scores[last] else {}
+        return {
+            label: f"{name} {metric(name, scores[step])} (step {step:.0f})"
+            for label, step in steps.items()
+        }
+
+
+def print_facts(facts: Mapping[str, str]) -> None:
+    """A line for each, never wrapped, so that paths and commands can be copied."""
+    console, width = Console(), max(map(len, facts), default=0) + 2
+    for label, value in facts.items():
+        console.print(Text.assemble((label.ljust(width), "cyan"), printable(value)), soft_wrap=True)

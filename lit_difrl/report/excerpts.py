@@ -1,0 +1,93 @@
+"""The few samples that a report shows, out of the many that a run keeps."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lit_difrl.report.files import samples_paths
+from lit_difrl.report.text import printable
+
+T = TypeVar("T")
+Excerpt = dict[str, Any]
+"""A sample as the page's script reads it."""
+
+READS_VERSION = 1
+MOST_STEPS = 5
+FIRST_SAMPLES, MOST_SAMPLES = 6, 8
+"""The first rows of a set, which are the same at every step, and then its next wrong ones."""
+MOST_TOKENS = 4000
+MOST_CHARACTERS = 2000
+
+
+def read_excerpts(folder: Path) -> dict[str, dict[int, list[Excerpt]]]:
+    """By set and decoding, and then by step."""
+    groups: dict[str, dict[int, list[Excerpt]]] = defaultdict(dict)
+    for paths in (samples_paths(folder, "eval"), samples_paths(folder, "rollout")):
+        for step in spread(list(paths), MOST_STEPS):
+            status = paths[step].stat()
+            for name, excerpts in _read(paths[step], status.st_mtime_ns, status.st_size).items():
+                groups[name][step] = excerpts
+    return groups
+
+
+def spread(items: Sequence[T], most: int) -> list[T]:
+    """The first, the last and evenly spaced ones between."""
+    places = {round(n * (len(items) - 1) / (most - 1)) for n in range(most)}
+    return [item for place, item in enumerate(items) if place in places]
+
+
+@lru_cache(maxsize=256)
+def _read(path: Path, *changed: int) -> dict[str, list[Excerpt]]:
+    """Cached, so that a run reads each file once, however often it writes its report."""
+    groups: dict[str, list[Excerpt]] = defaultdict(list)
+    for name, excerpt in _excerpts(path):
+        shown = groups[name]
+        room = MOST_SAMPLES if excerpt["correct"] is False else FIRST_SAMPLES
+        tokens = sum(len(earlier["tokens"]) for earlier in shown)
+        if len(shown) < room and (len(shown) < 2 or tokens < MOST_TOKENS):
+            shown.append(_printable(excerpt))
+    return groups
+
+
+def _excerpts(path: Path) -> Iterator[tuple[str, Excerpt]]:
+    with path.open(encoding="utf-8", errors="replace") as file:
+        for text in file:
+            try:
+                line = json.loads(text)
+                if line["version"] > READS_VERSION:
+                    continue
+                if "set" not in line:
+                    yield "training rollouts", _excerpt(line)
+                elif line["index"] == 0:
+                    reference = " (reference model)" * (line["model"] == "reference")
+                    yield f"{line['set']} / {line['decoding']}{reference}", _excerpt(line)
+            except (ValueError, KeyError, TypeError):
+                continue  # A damaged line costs only itself.
+
+
+def _excerpt(line: dict[str, Any]) -> Excerpt:
+    kept = ("id", "prompt", "answer", "extracted", "correct", "reward", "stop_reason")
+    size = int(line["settings"]["block_size"])
+    return {name: line[name] for name in kept} | {
+        "tokens": line["token_texts"][:MOST_TOKENS],
+        "rounds": line["rounds"][:MOST_TOKENS],
+        "length": line["tokens"],
+        "round_count": line["round_count"],
+        "block_size": size,
+        "offset": line["prompt_tokens"] % size,
+    }
+
+
+def _printable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _printable(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_printable(item) for item in value]
+    if isinstance(value, str):
+        return printable(value[:MOST_CHARACTERS]) + "…" * (len(value) > MOST_CHARACTERS)
+    return value

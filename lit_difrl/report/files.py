@@ -1,0 +1,60 @@
+"""The files of a run folder that the report reads and writes."""
+
+from __future__ import annotations
+
+import csv
+import math
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+Points = list[tuple[float, float]]
+SampleKind = Literal["eval", "rollout"]
+
+
+def read_metrics(folder: Path) -> dict[str, Points]:
+    """Each metric's finite values by step. A row that is still being written is left out."""
+    found: dict[str, dict[float, float]] = {}
+    if not (folder / "metrics.csv").is_file():
+        return {}
+    with (folder / "metrics.csv").open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        for row in csv.DictReader(file):
+            step = _number(row.pop("step", None))
+            if step is None or None in row or None in row.values():
+                continue
+            for name, cell in row.items():
+                if cell and (value := _number(cell)) is not None:
+                    found.setdefault(name, {})[step] = value
+    return {name: sorted(values.items()) for name, values in found.items()}
+
+
+def samples_path(folder: Path, kind: SampleKind, step: int) -> Path:
+    return folder / "samples" / f"{kind}-{step:06d}.jsonl"
+
+
+def samples_paths(folder: Path, kind: SampleKind) -> dict[int, Path]:
+    """The files of one kind, by step and in order."""
+    names = (re.fullmatch(rf"{kind}-(\d+)\.jsonl", path.name) for path in folder.glob("samples/*"))
+    return dict(sorted((int(name[1]), folder / "samples" / name[0]) for name in names if name))
+
+
+def write_whole(path: Path, parts: Iterable[str]) -> None:
+    """Replace a file in one move, so that no reader, and no kill, finds half of it."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(parts)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _number(cell: str | None) -> float | None:
+    try:
+        value = float(cell or "")
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None

@@ -1,0 +1,48 @@
+"""Writes the report: one page that needs no other file and no network."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from functools import cache
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
+
+from lit_difrl.report import charts, tables
+from lit_difrl.report.excerpts import read_excerpts
+from lit_difrl.report.files import write_whole
+from lit_difrl.report.run import read_runs
+from lit_difrl.report.sections import sections
+
+_ASSETS = Path(__file__).with_name("assets")
+
+
+def write_report(folders: list[Path], page: Path) -> None:
+    """One run, or several side by side."""
+    runs = read_runs(folders)
+    samples = [
+        {"name": f"{run.name}: {name}" if len(runs) > 1 else name, "steps": list(steps.items())}
+        for run in runs
+        for name, steps in read_excerpts(run.folder).items()
+    ]
+    write_whole(page, [_template().render(runs=runs, charts=sections(runs), samples=samples)])
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=FileSystemLoader(_ASSETS),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    style, script = ((_ASSETS / f"page.{kind}").read_text("utf-8") for kind in ("css", "js"))
+    # The page's security policy lets this script run, and no other.
+    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    assets = {"style": style, "script": script, "script_hash": script_hash}
+    return environment.get_template(
+        "page.html", globals=assets | {"frame": charts, "tables": tables}
+    )

@@ -1,0 +1,132 @@
+"""Which charts a report has, and what goes into each."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable
+
+from lit_difrl.report.charts import Chart, Series, thinned
+from lit_difrl.report.files import Points
+from lit_difrl.report.numbers import is_share
+from lit_difrl.report.run import Run
+
+PHASES = {"time/rollout": "sampling", "time/grade": "grading", "time/update": "updating"}
+_HELD_OUT = {
+    "Held-out loss": ["eval/loss"],
+    "Held-out preference accuracy": ["eval/preference_accuracy"],
+}
+_TRAINING = {
+    "Loss": ["train/loss"],
+    "Reward": ["rollout/reward"],
+    "Response length, in tokens": ["rollout/length"],
+    "Tokens a round": ["rollout/tokens_per_round"],
+    "Gradient norm": ["train/grad_norm"],
+    "Signs of a collapse": ["rollout/truncated", "rollout/empty", "rollout/repetitive"],
+}
+_SCHEDULES = {
+    "Learning rate": ["train/lr"],
+    "Length limit, in tokens": ["rollout/max_new_tokens"],
+    "Unmasking threshold": ["rollout/threshold"],
+}
+
+
+def sections(runs: list[Run]) -> dict[str, list[Chart]]:
+    names = sorted({name for run in runs for name in run.metrics})
+    scheduled = {n.partition("/")[2]: [n] for n in names if n.startswith("schedule/")}
+    tables = {
+        "held_out": _HELD_OUT,
+        "training": _TRAINING,
+        "schedules": _SCHEDULES | scheduled,
+        "time": {"Seconds a step": list(PHASES)},
+    }
+    shown = {name for table in tables.values() for group in table.values() for name in group}
+    # The many figures of each set and decoding are in a table, and would bury the others.
+    rest = [n for n in names if n not in shown and not (n.startswith("eval/") and n.count("/") > 2)]
+    tables["others"] = {name: [name] for name in rest}
+    charts = {
+        section: [_by_step(runs, title, group) for title, group in table.items()]
+        for section, table in tables.items()
+    }
+    charts["evaluation"] = [*_accuracy(runs), _trade_off(runs), *charts.pop("held_out")]
+    return {section: [c for c in found if c.series] for section, found in charts.items()}
+
+
+def cost_metric(runs: list[Run]) -> tuple[str, str]:
+    """GPU hours, or device hours where a run used no GPU."""
+    if all(run.latest("cost/gpu_hours") for run in runs):
+        return "cost/gpu_hours", "GPU hour"
+    return "cost/device_hours", "device hour"
+
+
+def _by_step(runs: list[Run], title: str, names: list[str]) -> Chart:
+    labels = {name: PHASES.get(name) or name.rpartition("/")[2] for name in names}
+    lines = [
+        (run, labels[name] * (len(names) > 1), thinned(points, keep_peaks="grad_norm" in name))
+        for run in runs
+        for name in names
+        if (points := run.metrics.get(name))
+    ]
+    caption = ", ".join(names) * (names != [title])
+    return Chart(title, _series(runs, lines), percent=is_share(names[0]), caption=caption)
+
+
+def _accuracy(runs: list[Run]) -> list[Chart]:
+    curves = [(run, "", run.metrics.get("eval/accuracy", [])) for run in runs]
+    caption = "eval/accuracy: the mean over sets of each set's best decoding"
+    if len(runs) == 1:
+        run, caption = runs[0], "Each set under each decoding"
+        curves = [
+            (run, f"{name} / {decoding}", run.metrics.get(f"eval/{name}/{decoding}/accuracy", []))
+            for name, decoding in run.decodings
+        ] or curves
+    cost, unit = cost_metric(runs)
+    by_cost = [
+        (run, label, _against(points, run.metrics.get(cost))) for run, label, points in curves
+    ]
+    about = "Training only" + ("" if unit == "GPU hour" else "; with no GPU, a device is a process")
+    return [
+        Chart("Accuracy by step", _series(runs, curves), "step", True, caption),
+        Chart(f"Accuracy by {unit}", _series(runs, by_cost), f"{unit}s", True, about),
+    ]
+
+
+def _trade_off(runs: list[Run]) -> Chart:
+    by_set: dict[tuple[int, str], list[tuple[float, float, str]]] = {}
+    for place, run in enumerate(runs):
+        for name, decoding in run.decodings:
+            speed = run.latest(f"eval/{name}/{decoding}/tokens_per_round")
+            accuracy = run.latest(f"eval/{name}/{decoding}/accuracy")
+            if speed is not None and accuracy is not None:
+                by_set.setdefault((place, name), []).append((speed, accuracy, decoding))
+    series = [
+        Series(
+            _label(runs, runs[place], name),
+            [(speed, accuracy) for speed, accuracy, _ in sorted(found)],
+            style,
+            tuple(decoding for *_, decoding in sorted(found)),
+        )
+        for style, ((place, name), found) in enumerate(by_set.items())
+    ]
+    caption = "A point for each decoding, at the last evaluation"
+    return Chart("Accuracy against speed", series, "tokens a round", True, caption)
+
+
+def _against(points: Points, spent: Points | None) -> Points:
+    """`points` with each step replaced by what had been spent by then."""
+    if not spent:
+        return []
+    steps, totals = [step for step, _ in spent], [0.0, *(total for _, total in spent)]
+    return [(totals[bisect_right(steps, step)], value) for step, value in points]
+
+
+def _series(runs: list[Run], lines: Iterable[tuple[Run, str, Points]]) -> list[Series]:
+    """Where each run has one line, it keeps its own colour from chart to chart."""
+    return [
+        Series(_label(runs, run, label), points, place if label else runs.index(run))
+        for place, (run, label, points) in enumerate(lines)
+        if points
+    ]
+
+
+def _label(runs: list[Run], run: Run, label: str) -> str:
+    return label if len(runs) == 1 else ": ".join(filter(None, [run.name, label]))

@@ -1,0 +1,71 @@
+"""The report's figures: a run's headlines, its last evaluation and where its time goes."""
+
+from __future__ import annotations
+
+from statistics import fmean
+
+from lit_difrl.report.numbers import duration, metric, number
+from lit_difrl.report.run import Run
+from lit_difrl.report.sections import PHASES, cost_metric
+
+SCORE_COLUMNS = {
+    "accuracy": "Accuracy",
+    "standard_error": "Standard error",
+    "tokens_per_round": "Tokens a round",
+    "length": "Length",
+    "truncated": "Truncated",
+    "samples": "Samples",
+}
+
+
+def headlines(run: Run) -> list[tuple[str, str, str]]:
+    """Each has a label, a figure and a remark."""
+    tiles = []
+    for name, label, pick in (
+        ("eval/accuracy", "accuracy", max),
+        ("eval/loss", "held-out loss", min),
+    ):
+        if points := run.metrics.get(name):
+            (first, before), (last, after) = points[0], points[-1]
+            step, best = pick(points, key=lambda point: point[1])
+            change = f"{metric(name, before)} → " * (first != last) + metric(name, after)
+            steps = f"step {first:.0f} to {last:.0f}" if first != last else f"at step {last:.0f}"
+            tiles.append((label.capitalize(), change, steps))
+            tiles.append((f"Best {label}", metric(name, best), f"at step {step:.0f}"))
+    epochs = run.latest("train/epoch")
+    tiles.append(("Steps", number(run.last_step), f"{number(epochs)} epochs" if epochs else ""))
+    name, unit = cost_metric([run])
+    if hours := run.latest(name):
+        evaluating = run.latest(name.replace("cost/", "cost/eval_"))
+        remark = f"and {number(evaluating)} evaluating" if evaluating else ""
+        tiles.append((f"{unit[0].upper()}{unit[1:]}s", number(hours), remark))
+    return tiles
+
+
+def scores(run: Run) -> list[list[str]]:
+    """A row for each set and decoding, with `SCORE_COLUMNS` after their names."""
+
+    def cell(name: str) -> str:
+        if (value := run.latest(name)) is None:
+            return "–"
+        return f"{value:.1%}" if name.endswith("/standard_error") else metric(name, value)
+
+    return [
+        [name, decoding, *(cell(f"eval/{name}/{decoding}/{column}") for column in SCORE_COLUMNS)]
+        for name, decoding in run.decodings
+    ]
+
+
+def time_shares(run: Run) -> list[tuple[str, float, str]]:
+    """Each phase with its share of a step, and its mean length."""
+    means = {
+        label: fmean(seconds for _, seconds in run.metrics[name])
+        for name, label in PHASES.items()
+        if name in run.metrics
+    }
+    total = sum(means.values())
+    return [
+        (label, mean / total, duration(mean) if mean >= 60 else f"{mean:.2f}s")
+        for label, mean in means.items()
+        if total > 0
+    ]
