@@ -1,0 +1,4 @@
+# An overlay: lit-difrl fit --config RECIPE --config tensorboard
+# It needs `pip install tensorboard`. Watch with: tensorboard --logdir runs
+tensorboard:
+  enabled: true
