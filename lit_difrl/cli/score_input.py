@@ -39,6 +39,8 @@ def read_entries(source: Source, warn: Callable[[str], None]) -> Iterator[Entry]
         # Imported here because a samples file needs none of it.
         from lit_difrl.data.loading import load_rows
 
+        if first and {"origin", "round_count"} <= first.fields.keys() and not source.graders:
+            warn(f"{path} does not record its run's graders; name them with --grader")
         rows = load_rows(source, need_prompt=False, warn=warn)
         pairs = zip(_records(source), rows, strict=True)
     mapped = (source.columns or {}).get("response")
