@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from lit_difrl.errors import require
-from lit_difrl.objectives.base import Setting
 from lit_difrl.policy import inspect_model
+from lit_difrl.training.objective import Setting
 
 if TYPE_CHECKING:
     from lit_difrl.module import DiffusionRL

@@ -2,30 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback, Trainer
 
-from lit_difrl.types import Batch, Sample
+from lit_difrl.types import Batch, Sample, UpdateResult
 
 if TYPE_CHECKING:
     from lit_difrl.evaluation import EvaluationResult
     from lit_difrl.module import DiffusionRL
-
-
-@dataclass(frozen=True)
-class UpdateResult:
-    """One optimizer update. It is the same on every rank."""
-
-    index: int
-    count: int
-    """The updates in this step."""
-    loss: float
-    grad_norm: float
-    """Before clipping."""
-    skipped: bool
-    """Whether the loss or gradient was not finite, so that the weights did not move."""
 
 
 class StepCallback(Callback):

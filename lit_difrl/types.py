@@ -129,3 +129,17 @@ class Sample:
         """The grade's reward, or None where there is no finite one."""
         reward = self.grade.reward
         return reward if reward is not None and math.isfinite(reward) else None
+
+
+@dataclass(frozen=True)
+class UpdateResult:
+    """One optimizer update. It is the same on every rank."""
+
+    index: int
+    count: int
+    """The updates in this step."""
+    loss: float
+    grad_norm: float
+    """Before clipping."""
+    skipped: bool
+    """Whether the loss or gradient was not finite, so that the weights did not move."""

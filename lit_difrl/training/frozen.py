@@ -25,11 +25,13 @@ class Frozen:
     def __init__(self, name: str | None = None, offload: bool = False) -> None:
         self.name, self.offload = name, offload
         self.model: Policy | None = None
-        self.refreshed = False
+        self.loaded = self.refreshed = False
 
     def load(self, policy: Policy, dtype: torch.dtype) -> None:
         """Call while `policy` still is the starting model."""
-        self.dtype = dtype
+        if self.loaded:
+            return
+        self.dtype, self.loaded = dtype, True
         if self.name is not None:
             self.model = load_policy(PolicyConfig(self.name), dtype).requires_grad_(False)
             require_same_tokenizer(policy, self.model)
@@ -61,7 +63,9 @@ class Frozen:
         """The weights, if they are no longer what `load` gives."""
         return dict(self.model.whole_weights()) if self.model and self.refreshed else None
 
-    def load_state_dict(self, weights: dict[str, Any] | None, policy: Policy, gather: Gather) -> None:
+    def load_state_dict(
+        self, weights: dict[str, Any] | None, policy: Policy, gather: Gather
+    ) -> None:
         if weights is not None:
             self.refresh(policy, gather)
             assert self.model is not None

@@ -1,0 +1,29 @@
+"""What a run can optimise, and the types needed to write another objective."""
+
+from lit_difrl.objectives.distill import Distill
+from lit_difrl.objectives.policy_gradient import PolicyGradient
+from lit_difrl.objectives.preference import DPO, IPO
+from lit_difrl.objectives.process import ProcessReward
+from lit_difrl.objectives.sft import SFT
+from lit_difrl.objectives.value import ValueModel
+from lit_difrl.objectives.weighted_sum import WeightedSum
+from lit_difrl.training.example import Example
+from lit_difrl.training.head import Tokens
+from lit_difrl.training.objective import Objective, Setting
+from lit_difrl.training.step import Step
+
+__all__ = [
+    "DPO",
+    "IPO",
+    "SFT",
+    "Distill",
+    "Example",
+    "Objective",
+    "PolicyGradient",
+    "ProcessReward",
+    "Setting",
+    "Step",
+    "Tokens",
+    "ValueModel",
+    "WeightedSum",
+]

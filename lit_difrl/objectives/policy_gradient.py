@@ -1,0 +1,217 @@
+"""Clipped policy gradient on the states that the sampler went through (TraceRL)."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_difrl.errors import require
+from lit_difrl.objectives.advantages import group_advantages, on_last_round, returns_and_advantages
+from lit_difrl.objectives.groups import Outcome, Truncation, in_band, outcomes_by_prompt
+from lit_difrl.objectives.process import ProcessReward
+from lit_difrl.objectives.value import ValueModel
+from lit_difrl.policy import Policy, PolicyConfig
+from lit_difrl.training.example import Example
+from lit_difrl.training.forward import Forward
+from lit_difrl.training.frozen import Frozen
+from lit_difrl.training.head import Tokens
+from lit_difrl.training.objective import Mean, Objective, Setting
+from lit_difrl.training.states import States, state_checks
+from lit_difrl.training.step import Step
+from lit_difrl.types import Sample
+
+
+class PolicyGradient(Objective):
+    """Raise the probability of responses that earn more than others to the same prompt.
+
+    Args:
+        states: `all` scores each token in the state that it was revealed from. `random` and
+            `coupled` mask the finished response afresh.
+        shrink: With `all`, merge this many consecutive rounds.
+        mask_rate: The range that `random` and `coupled` draw each block's masking rate from.
+        clip_low: The ratio is clipped below at 1 - clip_low.
+        clip_high: The ratio is clipped above at 1 + clip_high.
+        kl_weight: Multiplies the KL penalty.
+        kl_anchor: Stay near the `old` policy, which sampled the step, or a frozen `reference`.
+        reference: The reference model. null: the starting model.
+        refresh_every: Make the reference a copy of the policy after every so many steps.
+        old_logprobs: Take the old policy's from the `sampler`, or `recompute` them. They are
+            always recomputed for states that the sampler did not go through.
+        standardize: Divide advantages by their group's standard deviation.
+        accuracy_band: Drop groups whose accuracy is outside [low, high].
+        truncated: A response cut off by the length limit counts as `wrong`, or is left out
+            (`drop`), or `keep`s its grade.
+        speed_reward: Added to a correct response's reward in proportion to its tokens a round:
+            none of it at 1, and all of it at a whole block.
+        value: A value model, whose step-level GAE replaces group advantages.
+        process_reward: A judge's rewards along the response.
+        gamma: The discount per round. null: 0.99 with a process reward, and otherwise 1.
+        gae_lambda: The lambda of GAE, with a value model or a process reward.
+        mean: Average the loss per sequence and then over sequences, or over all tokens.
+        offload: Keep the reference on the CPU between uses.
+    """
+
+    def __init__(
+        self,
+        states: Literal["all", "random", "coupled"] = "all",
+        shrink: int = 1,
+        mask_rate: tuple[float, float] = (0.0, 1.0),
+        clip_low: float = 0.2,
+        clip_high: float = 0.2,
+        kl_weight: float = 0.01,
+        kl_anchor: Literal["old", "reference"] = "old",
+        reference: str | None = None,
+        refresh_every: int | None = None,
+        old_logprobs: Literal["sampler", "recompute"] = "sampler",
+        standardize: bool = True,
+        accuracy_band: tuple[float, float] | None = None,
+        truncated: Truncation = "wrong",
+        speed_reward: float = 0.0,
+        value: ValueModel | None = None,
+        process_reward: ProcessReward | None = None,
+        gamma: float | None = None,
+        gae_lambda: float = 1.0,
+        mean: Mean = "token",
+        offload: bool = False,
+    ) -> None:
+        super().__init__(mean)
+        self.states, self.shrink, self.mask_rate = states, shrink, mask_rate
+        self.clip_low, self.clip_high, self.old_logprobs = clip_low, clip_high, old_logprobs
+        self.kl_weight, self.kl_anchor, self.refresh_every = kl_weight, kl_anchor, refresh_every
+        self.reference = Frozen(reference, offload)
+        self.standardize, self.accuracy_band = standardize, accuracy_band
+        self.truncated, self.speed_reward = truncated, speed_reward
+        self.value, self.process_reward = value, process_reward
+        self.gamma = (0.99 if process_reward else 1.0) if gamma is None else gamma
+        self.gae_lambda = gae_lambda
+        self._token_rewards: dict[Example, np.ndarray] = {}
+
+    def prepare(self, samples: list[Sample], step: Step) -> list[Example]:
+        if self.refresh_every and step.number > 1 and (step.number - 1) % self.refresh_every == 0:
+            self.reference.refresh(step.policy, step.backend.gather)
+        size = step.policy.block_size
+        groups = []
+        for group in outcomes_by_prompt(samples, self.truncated, self.speed_reward, size):
+            groups += [group] if (useful := self._teaches(group)) else []
+            step.log("train/groups_dropped", float(not useful))
+
+        along = self.process_reward.token_rewards(groups, step) if self.process_reward else {}
+        examples, self._token_rewards = [], {}
+        for group in groups:
+            advantages = group_advantages([o.reward for o in group], self.standardize)
+            for outcome, advantage in zip(group, advantages, strict=True):
+                sample, trajectory = outcome.sample, outcome.sample.trajectory
+                examples.append(
+                    Example(sample, self._states(sample, step), {"advantage": advantage})
+                )
+                if self.value or self.process_reward:
+                    # Beside process rewards, which are standardised, the outcome is too.
+                    last = advantage if self.process_reward else outcome.reward
+                    rounds = trajectory.rounds[: trajectory.length]
+                    rewards = on_last_round(rounds, len(rounds), last) + along.get(id(sample), 0.0)
+                    self._token_rewards[examples[-1]] = rewards
+        return examples
+
+    def annotate(self, examples: list[Example], step: Step) -> None:
+        if self.states == "all" and self.shrink == 1 and self.old_logprobs == "sampler":
+            old = [example.pick(example.sample.trajectory.logprobs) for example in examples]
+        else:
+            old = step.logprobs(examples, temperature=step.temperature)
+        anchors = old
+        if self.kl_anchor == "reference":
+            with self.reference.use(step.policy) as reference:
+                anchors = step.logprobs(examples, reference, step.temperature)
+        values = self.value.read(examples, step) if self.value else None
+        for number, example in enumerate(examples):
+            example.data |= {"old": old[number], "anchor": anchors[number]}
+            if example in self._token_rewards:
+                self._spread_over_rounds(example, values[number] if values else None)
+
+    def loss(self, tokens: Tokens, step: Step) -> Tensor:
+        logprob, advantage = tokens.logprob(step.temperature), tokens.data["advantage"]
+        ratio = (logprob - tokens.data["old"]).clamp(-10, 10).exp()
+        plain = ratio * advantage
+        clipped = ratio.clamp(1 - self.clip_low, 1 + self.clip_high) * advantage
+        drift = logprob - tokens.data["anchor"]
+        kl = torch.expm1(-drift) + drift
+        step.log("train/clip_fraction", clipped < plain)
+        step.log("train/kl", kl)
+        gain = torch.minimum(plain, clipped)
+        return self.kl_weight * kl - gain if self.kl_weight else -gain
+
+    def hidden_loss(self, forward: Forward, step: Step) -> Tensor | None:
+        return self.value.loss(forward, step) if self.value else None
+
+    def check(self, setting: Setting) -> None:
+        low, high = self.accuracy_band or (0, 1)
+        needs_group = not self.value or self.process_reward or self.accuracy_band
+        require(
+            "PolicyGradient",
+            (
+                setting.samples_per_prompt > 1 or not needs_group,
+                "group advantages, process rewards and accuracy_band compare the samples of a "
+                "prompt, so model.samples_per_prompt must be at least 2",
+            ),
+            (setting.rollout.temperature > 0, "model.rollout.temperature must be above 0"),
+            (self.states == "all" or not self.value, "a value model needs states: all"),
+            (0 <= self.clip_low <= 1, "clip_low must be between 0 and 1"),
+            (
+                min(self.clip_high, self.kl_weight) >= 0,
+                "clip_high and kl_weight cannot be negative",
+            ),
+            (self.kl_anchor in ("old", "reference"), "kl_anchor must be old or reference"),
+            (
+                self.kl_anchor == "reference" or not (self.reference.name or self.refresh_every),
+                "reference and refresh_every need kl_anchor: reference",
+            ),
+            (self.refresh_every is None or self.refresh_every > 0, "refresh_every must be above 0"),
+            (self.old_logprobs in ("sampler", "recompute"), "old_logprobs is sampler or recompute"),
+            (0 <= low <= high <= 1, "accuracy_band must be [low, high], between 0 and 1"),
+            (self.truncated in get_args(Truncation), "truncated must be wrong, drop or keep"),
+            (0 <= self.gamma <= 1 >= self.gae_lambda >= 0, "gamma and gae_lambda lie in [0, 1]"),
+            *state_checks(self.states, self.shrink, self.mask_rate),
+        )
+        setting.require_rows("PolicyGradient", "graders")
+
+    def frozen_models(self) -> dict[str, Frozen]:
+        return {"reference": self.reference} if self.kl_anchor == "reference" else {}
+
+    def load(self, policy: Policy, config: PolicyConfig, dtype: torch.dtype) -> None:
+        super().load(policy, config, dtype)
+        if self.value:
+            self.value.load(policy, config)
+        if self.process_reward:
+            self.process_reward.load(dtype)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        scale = self.value.lr_scale if self.value else 1.0
+        return [group | {"lr_scale": scale} for group in super().parameter_groups()]
+
+    def _teaches(self, group: list[Outcome]) -> bool:
+        if not group or not in_band(group, self.accuracy_band):
+            return False
+        if self.process_reward:
+            return len(group) > 1
+        return self.value is not None or len({outcome.reward for outcome in group}) > 1
+
+    def _states(self, sample: Sample, step: Step) -> States:
+        if self.states == "all":
+            return step.blocks(sample).rounds(self.shrink, once=True)
+        return step.blocks(sample).states(self.states, mask_rate=self.mask_rate)
+
+    def _spread_over_rounds(self, example: Example, scored_values: Tensor | None) -> None:
+        rewards = self._token_rewards[example]
+        values = np.zeros_like(rewards)
+        if scored_values is not None:
+            values[example.places] = scored_values.numpy()
+        rounds = example.sample.trajectory.rounds[: len(rewards)]
+        found = (
+            values,
+            *returns_and_advantages(rounds, rewards, values, self.gamma, self.gae_lambda),
+        )
+        example.data.update(
+            zip(("value", "return", "advantage"), map(example.pick, found), strict=True)
+        )

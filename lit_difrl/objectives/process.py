@@ -1,0 +1,114 @@
+"""Process rewards: a judge's verdict on each prefix of a response."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from lit_difrl.errors import UserError, require
+from lit_difrl.objectives.advantages import Values, group_advantages, on_last_round
+from lit_difrl.objectives.groups import Outcome
+from lit_difrl.objectives.judge import Case, ModelJudge
+from lit_difrl.training.step import Step
+from lit_difrl.types import Row
+
+
+@dataclass(frozen=True)
+class _Cut:
+    outcome: Outcome
+    length: int
+
+
+class ProcessReward:
+    """Cuts each response at regular lengths, and has a judge vote on the prefix up to each cut.
+
+    Args:
+        model: A Hugging Face causal model to judge with, by Hub id or folder.
+        function: Or the path of your own `function(row, prefix)`, which votes +1 or -1.
+        every: The tokens between cuts.
+        votes: Votes on each prefix. Unless all agree, the response's outcome stands in.
+        max_new_tokens: The longest verdict of `model`.
+        temperature: The temperature of `model`.
+        batch_size: The verdicts that `model` writes at once.
+        offload: Keep `model` on the CPU between uses.
+    """
+
+    def __init__(
+        self,
+        model: str | None = None,
+        function: Callable[[Row, str], float] | None = None,
+        every: int = 200,
+        votes: int = 3,
+        max_new_tokens: int = 512,
+        temperature: float = 0.7,
+        batch_size: int = 32,
+        offload: bool = False,
+    ) -> None:
+        require(
+            "ProcessReward",
+            ((model is None) != (function is None), "give either a model or a function"),
+            (
+                min(every, votes, max_new_tokens, batch_size) >= 1,
+                "every, votes, max_new_tokens and batch_size must be at least 1",
+            ),
+            (temperature > 0, "temperature must be above 0, or the votes could never differ"),
+        )
+        self.function, self.every, self.votes = function, every, votes
+        self._judge = None
+        if model is not None:
+            self._judge = ModelJudge(model, max_new_tokens, temperature, batch_size, offload)
+
+    def load(self, dtype: torch.dtype) -> None:
+        if self._judge:
+            self._judge.load(dtype)
+
+    def token_rewards(self, groups: list[list[Outcome]], step: Step) -> dict[int, Values]:
+        """A reward for each token of each response, by its sample's id. All ranks must call it."""
+        cuts = [
+            _Cut(outcome, length)
+            for group in groups
+            for outcome in group
+            for length in range(self.every, outcome.sample.trajectory.length, self.every)
+        ]
+        rivals: dict[tuple[int, int], list[tuple[_Cut, float]]] = {}
+        for cut, votes in zip(cuts, step.ranks.map(partial(self._vote, step), cuts), strict=True):
+            agreed = set(votes) in ({1}, {-1})
+            score = votes[0] if agreed else (1 if cut.outcome.correct else -1)
+            rivals.setdefault((cut.outcome.sample.slot, cut.length), []).append((cut, score))
+            step.log("train/judge_agreement", float(agreed))
+            step.log("train/process_reward", score)
+
+        rewards: dict[int, Values] = {}
+        for scored in rivals.values():
+            advantages = group_advantages([score for _, score in scored], standardize=True)
+            for (cut, _), advantage in zip(scored, advantages, strict=True):
+                sample = cut.outcome.sample
+                rounds = sample.trajectory.rounds[: sample.trajectory.length]
+                total = rewards.setdefault(id(sample), np.zeros(len(rounds)))
+                total += on_last_round(rounds, cut.length, advantage)
+        return rewards
+
+    def _vote(self, step: Step, cuts: list[_Cut]) -> list[list[int]]:
+        cases = []
+        for cut in cuts:
+            sample = cut.outcome.sample
+            prefix = step.policy.tokenizer.decode(sample.trajectory.token_ids[: cut.length])
+            for vote in range(self.votes):
+                key = step.key(sample.slot, sample.index, cut.length, vote, "judge")
+                cases.append(Case(sample.row, prefix, key))
+        if self._judge:
+            votes = self._judge.vote(cases, step.backend.device)
+        else:
+            votes = [self._ask_function(case) for case in cases]
+        return [votes[start : start + self.votes] for start in range(0, len(votes), self.votes)]
+
+    def _ask_function(self, case: Case) -> int:
+        assert self.function is not None
+        vote = self.function(case.row, case.prefix)
+        if vote not in (1, -1):
+            raise UserError(f"ProcessReward: the function must return +1 or -1, not {vote!r}")
+        return int(vote)

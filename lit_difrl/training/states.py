@@ -1,0 +1,157 @@
+"""States: the partly masked blocks in which a response's tokens are scored.
+
+Shapes: S states, B block size, N blocks that hold generated tokens.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_difrl import draws
+from lit_difrl.types import Trajectory
+
+Flags = NDArray[np.bool_]
+Indices = NDArray[np.int64]
+StateKind = Literal["all", "one", "random", "coupled"]
+
+
+@dataclass(frozen=True)
+class States:
+    """The states of one response. Its scored tokens are counted state by state, left to right."""
+
+    blocks: Indices
+    """[S], counted from position 0."""
+    masked: Flags
+    """[S, B]"""
+    scored: Flags
+    """[S, B], all of them masked."""
+    revealed: Flags
+    """[S, B], what the sampler revealed from exactly this state."""
+
+    @cached_property
+    def positions(self) -> Indices:
+        """Where each scored token is in the whole sequence."""
+        state, column = np.nonzero(self.scored)
+        return self.blocks[state] * self.masked.shape[1] + column
+
+    def per_token(self, values: NDArray[np.generic]) -> NDArray[np.generic]:
+        """A value for each state [S], repeated for each of its scored tokens."""
+        return np.repeat(values, self.scored.sum(1))
+
+    def scoring(self, scored: Flags) -> States:
+        """The same states with other tokens scored, less those that are left with none."""
+        keep = scored.any(1)
+        return replace(
+            self,
+            blocks=self.blocks[keep],
+            masked=self.masked[keep],
+            scored=scored[keep],
+            revealed=self.revealed[keep],
+        )
+
+
+class Blocks:
+    """A response on the block grid, and each way to draw its states.
+
+    Args:
+        trajectory: The response.
+        size: The block size.
+        key: Names the draws.
+        length: How many of its tokens may be scored, if not all.
+    """
+
+    def __init__(self, trajectory: Trajectory, size: int, key: int, length: int | None = None):
+        prompt = len(trajectory.prompt_ids)
+        end = prompt + len(trajectory.token_ids)
+        self._positions = np.arange(prompt // size * size, end).reshape(-1, size)
+        self._numbers = self._positions[:, 0] // size
+        self._places = self._positions - prompt
+        self._generated = self._places >= 0
+        length = trajectory.length if length is None else length
+        self._scorable = self._generated & (self._places < length)
+        # What follows a reference's end is unknown, so it stays masked.
+        self._unknown = (self._places >= trajectory.length) & (not trajectory.rounds)
+        self._trajectory, self._key = trajectory, key
+
+    def states(
+        self, kind: StateKind, shrink: int = 1, mask_rate: tuple[float, float] = (0.0, 1.0)
+    ) -> States:
+        """States of that kind, with every masked token of the response scored."""
+        if kind == "all":
+            return self.rounds(shrink)
+        return self.one_round() if kind == "one" else self.random(mask_rate, kind == "coupled")
+
+    def rounds(self, shrink: int = 1, once: bool = False) -> States:
+        """Every `shrink`-th round. With `once`, a token is scored only where it was last masked."""
+        when = self._round_in_block()
+        row, start = np.nonzero(np.arange(when.shape[1]) * shrink <= when.max(1, keepdims=True))
+        start = start[:, None] * shrink
+        states = self._at_round(row, start)
+        return states.scoring(states.scored & (when[row] < start + shrink)) if once else states
+
+    def one_round(self) -> States:
+        """For each block, one of the rounds in which a scored token was still masked."""
+        choices = np.where(self._scorable, self._round_in_block(), -1).max(1) + 1
+        start = (self._per_block("round") * choices).astype(np.int64)
+        return self._at_round(np.arange(len(start)), start[:, None])
+
+    def random(self, rate: tuple[float, float], coupled: bool = False) -> States:
+        low, high = rate
+        noise = self._noise()
+        masked = noise < (low + (high - low) * self._per_block("rate"))[:, None]
+        masked = self._generated & (masked | self._lowest(noise, np.ones(len(noise), np.int64)))
+        row = np.arange(len(masked))
+        if coupled:
+            row, masked = np.tile(row, 2), np.concatenate([masked, self._generated & ~masked])
+        return self._build(row, masked)
+
+    def bound(self) -> tuple[States, NDArray[np.float32]]:
+        """States for the evidence lower bound, and the weight of each scored token in it."""
+        sizes = self._scorable.sum(1)
+        counts = (self._per_block("count") * sizes).astype(np.int64) + 1
+        states = self._build(np.arange(len(sizes)), self._lowest(self._noise(), counts))
+        return states, states.per_token((sizes / counts)[sizes > 0]).astype(np.float32)
+
+    def _round_in_block(self) -> Indices:
+        """[N, B]: the round that revealed each token, from its block's first; -1 for the prompt."""
+        rounds = np.array(self._trajectory.rounds)[self._places.clip(min=0)]
+        return np.where(self._generated, rounds - rounds.min(1, keepdims=True), -1)
+
+    def _at_round(self, row: Indices, start: Indices) -> States:
+        when = self._round_in_block()[row]
+        return self._build(row, when >= start, when == start)
+
+    def _per_block(self, purpose: str) -> NDArray[np.float64]:
+        return draws.uniform(draws.key(self._key, purpose), self._numbers).astype(np.float64)
+
+    def _noise(self) -> NDArray[np.float32]:
+        return draws.uniform(draws.key(self._key, "mask"), self._positions)
+
+    def _lowest(self, noise: NDArray[np.float32], counts: Indices) -> Flags:
+        """In each block, that many scorable positions, chosen by their noise."""
+        ranks = np.where(self._scorable, noise, 2).argsort(1, stable=True).argsort(1)
+        return self._scorable & (ranks < counts[:, None])
+
+    def _build(self, row: Indices, masked: Flags, revealed: Flags | None = None) -> States:
+        masked = masked | self._unknown[row]
+        revealed = np.zeros_like(masked) if revealed is None else revealed
+        states = States(self._numbers[row], masked, masked, revealed)
+        return states.scoring(masked & self._scorable[row])
+
+
+def state_checks(
+    kind: StateKind, shrink: int, mask_rate: tuple[float, float]
+) -> list[tuple[bool, str]]:
+    """For `errors.require`: what an objective's settings for its states must satisfy."""
+    low, high = mask_rate
+    return [
+        (kind in get_args(StateKind), f"states must be one of {', '.join(get_args(StateKind))}"),
+        (shrink >= 1, "shrink must be at least 1"),
+        (shrink <= 1 or kind == "all", "shrink merges rounds, so it needs states: all"),
+        (0 <= low <= high <= 1, "mask_rate must be [low, high], between 0 and 1"),
+    ]

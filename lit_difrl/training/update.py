@@ -1,0 +1,186 @@
+"""The optimizer updates of one step."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from lit_difrl import draws
+from lit_difrl.errors import UserError, require
+from lit_difrl.memory import is_out_of_memory, release_memory
+from lit_difrl.training.example import Example
+from lit_difrl.training.loss import micro_batch_loss, probes
+from lit_difrl.training.objective import Objective
+from lit_difrl.training.plan import Share, plan_updates
+from lit_difrl.training.step import Step
+from lit_difrl.types import Sample, UpdateResult
+
+SMALLEST_BUDGET = 64
+
+
+@dataclass
+class UpdateConfig:
+    """How a rollout is cut into optimizer updates and micro-batches."""
+
+    sequences: int | None = None
+    """The most sequences in one update, over all ranks. A preference pair counts as one.
+    null: the whole rollout."""
+    passes: int = 1
+    """How many times each rollout is trained on."""
+    micro_batch_tokens: int = 4096
+    """The tokens in one forward on one rank. It changes memory and speed, not the gradient."""
+    max_grad_norm: float | None = 1.0
+    """Clip the gradient to this norm. null: do not clip."""
+    max_skipped: int = 5
+    """Stop the run after this many updates in a row whose loss or gradient is not finite."""
+
+    def __post_init__(self) -> None:
+        norm = self.max_grad_norm
+        require(
+            "model.update",
+            (self.sequences is None or self.sequences >= 1, "sequences must be at least 1"),
+            (self.passes >= 1, "passes must be at least 1"),
+            (self.micro_batch_tokens >= 1, "micro_batch_tokens must be at least 1"),
+            (norm is None or norm > 0, "max_grad_norm must be above 0, or null"),
+            (self.max_skipped >= 1, "max_skipped must be at least 1"),
+        )
+
+
+class Updater:
+    """Turns graded samples into optimizer updates. All ranks call it with all the samples."""
+
+    def __init__(self, config: UpdateConfig) -> None:
+        self.config = config
+        self.skipped_in_a_row = 0
+        self._budget_that_fits: float = math.inf
+
+    def train(
+        self, objective: Objective, samples: list[Sample], step: Step
+    ) -> Iterator[UpdateResult]:
+        """Make the step's updates, and yield each when it is done."""
+        shares = self._prepare(objective, samples, step, self.config.sequences)
+        queue = list(shares)
+        for number in range(1, self.config.passes):
+            noise = draws.uniform(step.key("pass", number), np.arange(len(shares)))
+            queue += [shares[place] for place in noise.argsort(stable=True)]
+
+        norms = []
+        for index, share in enumerate(queue):
+            losses = self._fit(objective, share, step, probe=index == 0)
+            norm = step.backend.step(self.config.max_grad_norm)
+            skipped = not math.isfinite(norm)
+            self._count(skipped, step)
+            if not skipped:
+                _log_losses(objective, losses, step)
+                step.log("train/grad_norm", norm)
+                norms.append(norm)
+            yield UpdateResult(index, len(queue), sum(losses), norm, skipped)
+
+        if norms:
+            step.log("train/grad_norm_max", max(norms))
+        step.log("train/updates", len(norms))
+        step.log("train/skipped_updates", len(queue) - len(norms))
+        step.log("train/scored_tokens", sum(e.size for share in shares for e in share.everyone))
+
+    @torch.no_grad()
+    def assess(self, objective: Objective, samples: list[Sample], step: Step) -> None:
+        """Log what one update on all the samples would, and change nothing."""
+        for share in self._prepare(objective, samples, step, None):
+            _log_losses(objective, self._run(objective, share, step, probe=False), step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"skipped_in_a_row": self.skipped_in_a_row}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.skipped_in_a_row = state["skipped_in_a_row"]
+
+    def _prepare(
+        self, objective: Objective, samples: list[Sample], step: Step, sequences: int | None
+    ) -> list[Share]:
+        step.micro_batch_tokens = int(min(self.config.micro_batch_tokens, self._budget_that_fits))
+        kept = [sample for sample in samples if not sample.dropped]
+        chances = {slot: step.chance(slot) for slot in {sample.slot for sample in kept}}
+        examples = []
+        for number, (_, _, term) in enumerate(objective.parts()):
+            wanted = [s for s in kept if s.origin in term.origins(s.row, chances[s.slot])]
+            for example in term.prepare(wanted, step):
+                example.part = number
+                examples += [example] if example.size else []
+
+        ranks = step.ranks
+        shares = plan_updates(examples, sequences, step.key("order"), ranks.rank, ranks.size)
+        own = [example for share in shares for example in share.own]
+        for number, (_, _, term) in enumerate(objective.parts()):
+            term.annotate(_of_part(own, number), step)
+        return shares
+
+    def _fit(self, objective: Objective, share: Share, step: Step, probe: bool) -> list[float]:
+        """Accumulate one update's gradient, in smaller micro-batches if memory runs out."""
+        while True:
+            try:
+                return self._run(objective, share, step, probe)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                budget = step.micro_batch_tokens
+                if not step.backend.can_discard or budget <= SMALLEST_BUDGET:
+                    raise UserError(
+                        f"out of memory in the update. Lower model.update.micro_batch_tokens (now "
+                        f"{budget}) or model.rollout.max_new_tokens, or set "
+                        "model.policy.gradient_checkpointing"
+                    ) from error
+            step.backend.discard()
+            release_memory()
+            step.micro_batch_tokens = self._budget_that_fits = budget // 2
+            warnings.warn(
+                f"out of memory; micro-batches now hold {budget // 2} tokens", stacklevel=2
+            )
+
+    def _run(self, objective: Objective, share: Share, step: Step, probe: bool) -> list[float]:
+        """Each term's loss over all ranks, with its gradient accumulated if gradients are on."""
+        terms, backend = [term for _, _, term in objective.parts()], step.backend
+        for number, (_, weight, term) in enumerate(objective.parts()):
+            term.before_update(_of_part(share.own, number), step)
+            examples = _of_part(share.everyone, number)
+            for example, token_weight in zip(examples, term.token_weights(examples), strict=True):
+                example.weight = weight * token_weight
+
+        totals = torch.zeros(len(terms), device=backend.device)
+        batches = step.micro_batches(share.own + (probes(share.own) if probe else []), in_step=True)
+        for packed in batches:
+            if torch.is_grad_enabled():
+                with backend.forward(last := packed is batches[-1]):
+                    losses = micro_batch_loss(terms, packed, step)
+                    # A loss that is not finite spoils its gradient too, so every rank skips it.
+                    backend.backward(losses.sum() * (1 + 0 * losses.detach().sum()), last)
+            else:
+                losses = micro_batch_loss(terms, packed, step)
+            step.work["trained" if torch.is_grad_enabled() else "forward"] += len(packed.token_ids)
+            totals += losses.detach()
+        return np.sum(step.ranks.gather(totals.tolist()), axis=0).tolist()
+
+    def _count(self, skipped: bool, step: Step) -> None:
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
+        if self.skipped_in_a_row >= self.config.max_skipped:
+            raise UserError(
+                f"the loss or gradient was not finite in {self.skipped_in_a_row} updates in a row, "
+                f"so the run stops in step {step.number}. None of them moved the weights, and the "
+                "saved checkpoints are intact: go back to one, with a lower learning rate"
+            )
+
+
+def _of_part(examples: list[Example], number: int) -> list[Example]:
+    return [example for example in examples if example.part == number]
+
+
+def _log_losses(objective: Objective, losses: list[float], step: Step) -> None:
+    step.log("train/loss", sum(losses))
+    for (name, _, _), loss in zip(objective.parts(), losses, strict=True):
+        if name:
+            step.log(f"train/loss/{name}", loss)
