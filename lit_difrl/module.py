@@ -29,6 +29,7 @@ from lit_difrl.training.backend import Backend, choose_backend
 from lit_difrl.training.frozen import Frozen
 from lit_difrl.training.step import Step
 from lit_difrl.training.update import UpdateConfig, Updater
+from lit_difrl.training.watchdog import watch_ranks
 from lit_difrl.types import Batch
 
 
@@ -119,6 +120,7 @@ class DiffusionRL(LightningModule):
         loop.prepare(self.trainer, stage)
         self.ranks = Ranks.connect()
         self.backend = choose_backend(self)
+        watch_ranks(self.trainer)
         check_settings(self, stage)
         if not hasattr(self, "policy"):
             self.policy = load_policy(self.policy_config)

@@ -1,0 +1,73 @@
+"""Ends this rank when another has failed, wherever this one is waiting.
+
+A rank would not notice by itself during a long rollout, nor inside a GPU collective.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerStatus
+
+BEAT_SECONDS = 0.5
+GRACE_SECONDS = 10.0
+"""Time for this rank to meet the failure by itself, and to end in good order."""
+SILENCE = timedelta(minutes=10)
+"""A process that dies closes its sockets at once. This is for a node that just goes quiet."""
+
+_RUNNING, _FINISHED, _FAILED = range(3)
+
+
+def watch_ranks(trainer: Trainer) -> None:
+    """Watch the other ranks until this call of the trainer ends. All ranks must call this."""
+    if trainer.world_size > 1:
+        group = dist.new_group(backend="gloo", timeout=SILENCE)
+        # Not a daemon: the process stays for one more beat, to tell the others how it ended.
+        threading.Thread(target=_watch, args=(trainer, group), name="rank-watchdog").start()
+
+
+def _watch(trainer: Trainer, group: Any) -> None:
+    cause = _wait_for_an_end(trainer, group)
+    deadline = time.monotonic() + GRACE_SECONDS
+    while cause and _status(trainer) == _RUNNING:
+        if time.monotonic() > deadline:
+            message = (
+                f"Rank {trainer.global_rank} stops, because {cause}. Resume with --ckpt_path last."
+            )
+            print(message, file=sys.stderr, flush=True)
+            os._exit(1)
+        time.sleep(BEAT_SECONDS)
+
+
+def _wait_for_an_end(trainer: Trainer, group: Any) -> str | None:
+    """Exchange statuses until any rank has ended. Returns what went wrong, if anything did."""
+    while True:
+        sent = torch.full((group.size(),), _status(trainer))
+        received = torch.empty_like(sent)
+        try:
+            # Every pair of ranks talks, so that all of them see a death at once.
+            group.alltoall_base(received, sent, [], []).wait()
+        except RuntimeError:
+            return "another rank has died or cannot be reached"
+        statuses = received.tolist()
+        if _FAILED in statuses:
+            return f"rank {statuses.index(_FAILED)} has failed"
+        if _FINISHED in statuses:
+            return None
+        time.sleep(BEAT_SECONDS)
+
+
+def _status(trainer: Trainer) -> int:
+    status = trainer.state.status
+    if status == TrainerStatus.FINISHED:
+        return _FINISHED
+    running = status == TrainerStatus.RUNNING and threading.main_thread().is_alive()
+    return _RUNNING if running else _FAILED
