@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,6 +32,8 @@ class Evaluation(StepCallback):
         mode: Whether `best/` has the metric's max or min. null: min for a loss or perplexity.
         offline_samples: For an offline objective, how many rows of a set that cannot be graded
             the policy answers, and how many rows the reference model answers.
+        thresholds: Add the first decoding again with dynamic unmasking at each of these, named
+            like `dynamic-0.9`.
     """
 
     def __init__(
@@ -39,20 +42,23 @@ class Evaluation(StepCallback):
         monitor: str | None = None,
         mode: Literal["max", "min"] | None = None,
         offline_samples: int = 8,
+        thresholds: list[float] | None = None,
     ) -> None:
         require(
             "evaluation",
             (mode in (None, "max", "min"), "mode is max or min"),
             (offline_samples >= 0, "offline_samples must not be negative"),
+            (all(0 <= t <= 1 for t in thresholds or ()), "thresholds must be between 0 and 1"),
         )
         self.before_training, self.offline_samples = before_training, offline_samples
-        self.monitor, self.mode = monitor, mode
+        self.monitor, self.mode, self.thresholds = monitor, mode, thresholds or []
         self.stages = StageMatrix()
         self._evaluated: int | None = None
         self._warned: set[str] = set()
 
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         sets, journal = module.data.eval_sets, None
+        self._prepare_decodings(module)
         if stage == "fit" and self.monitor is not None:
             check_monitor(self.monitor, sets, module.evaluation, module.objective.offline)
         if stage == "validate":
@@ -60,9 +66,6 @@ class Evaluation(StepCallback):
                 advice = "Give it a set, like {gsm8k: {source: gsm8k}}"
                 raise UserError(f"data.eval is empty, so there is nothing to validate. {advice}")
             journal = Journal(Path(trainer.default_root_dir) / "validate")
-        if sets and not (module.evaluation or module.objective.offline):
-            advice = "Give it one, like {greedy: {temperature: 0}}, or null for the default"
-            raise UserError(f"model.evaluation names no decoding. {advice}")
         options = EvaluationOptions(self.monitor, self.mode, self.offline_samples, journal)
         module.evaluation_options = options
 
@@ -105,6 +108,24 @@ class Evaluation(StepCallback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._evaluated, self.stages = state_dict["evaluated"], StageMatrix(state_dict["stages"])
+
+    def _prepare_decodings(self, module: Any) -> None:
+        decodings, needed = (
+            module.evaluation,
+            module.data.eval_sets and not module.objective.offline,
+        )
+        require(
+            "model.evaluation",
+            (bool(decodings) or not needed, "name a decoding, like {greedy: {temperature: 0}}"),
+            *(
+                ("/" not in name, f"{name!r} names metrics, so it cannot hold /")
+                for name in decodings
+            ),
+        )
+        for first in list(decodings.values())[:1]:
+            for threshold in self.thresholds:
+                swept = replace(first, unmasking="dynamic", threshold=threshold)
+                decodings.setdefault(f"dynamic-{threshold:g}", swept)
 
     def _is_milestone(self, module: Any, step: int) -> bool:
         return step == module.total_steps or step in module.data.stream.stage_ends.values()

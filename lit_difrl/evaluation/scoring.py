@@ -47,9 +47,13 @@ def evaluate(module: DiffusionRL, sets: Sequence[EvalSet]) -> EvaluationResult:
                 scores += _Scoring(module, engine, sets, "reference").scores()
 
     metrics, step = named_metrics(scores, held_out), module.trainer.global_step
-    module.record(metrics | {"time/evaluate": time.perf_counter() - started})
-    in_stages = module.trainer.state.fn == "fit" and step > 0
-    stage = module.data.stream.batch(step).stage if in_stages else None
+    fitting = module.trainer.state.fn == "fit"
+    if fitting:
+        module.record(metrics | {"time/evaluate": time.perf_counter() - started})
+    else:
+        module.metrics.update(metrics)
+        module.log_dict(metrics, batch_size=1, sync_dist=True)  # What `Trainer.validate` returns.
+    stage = module.data.stream.batch(step).stage if fitting and step else None
     return EvaluationResult(step, metrics, scores, stage, _monitored(metrics, options))
 
 
