@@ -35,6 +35,8 @@ class Frozen:
         if self.name is not None:
             self.model = load_policy(PolicyConfig(self.name), dtype).requires_grad_(False)
             require_same_tokenizer(policy, self.model)
+            if self.model.autoregressive:  # it has no block grid of its own
+                self.model.block_size, self.model.shift = policy.block_size, policy.shift
         elif not policy.has_adapter:
             self.model = policy.plain_copy(dtype)
 

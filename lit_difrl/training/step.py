@@ -71,11 +71,10 @@ class Step:
         return {name: total / count for name, (total, count) in merged.items() if count}
 
     def micro_batches(
-        self, examples: Sequence[Example], in_step: bool, causal: bool = False
+        self, examples: Sequence[Example], model: Policy, in_step: bool, causal: bool = False
     ) -> list[Packed]:
         """The examples, packed. With `in_step`, every rank gets the same number of them."""
-        policy = self.policy
-        grid = Grid(1 if causal else policy.block_size, causal or policy.shift, policy.mask_id)
+        grid = Grid(1 if causal else self.policy.block_size, causal or model.shift, model.mask_id)
         batches = pack(examples, grid, self.micro_batch_tokens)
         count = max(self.ranks.gather(len(batches))) if in_step else len(batches)
         return batches + [Packed.idle() for _ in range(count - len(batches))]
@@ -97,8 +96,9 @@ class Step:
             causal: Run the model autoregressively, on the clean tokens alone.
         """
         results: dict[Example, Tensor] = {}
-        for packed in self.micro_batches(examples, self.backend.sharded, causal):
-            rows = work(Forward.run(model or self.policy, packed, self.backend)).cpu()
+        model = model or self.policy
+        for packed in self.micro_batches(examples, model, self.backend.sharded, causal):
+            rows = work(Forward.run(model, packed, self.backend)).cpu()
             self.work["forward"] += len(packed.token_ids)
             sizes = [len(read.index) for read in packed.reads]
             for read, values in zip(packed.reads, rows.split(sizes), strict=True):

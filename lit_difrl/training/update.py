@@ -6,17 +6,21 @@ import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lit_difrl import draws
 from lit_difrl.errors import UserError, require
 from lit_difrl.memory import is_out_of_memory, release_memory
+from lit_difrl.training.backend import Backend
 from lit_difrl.training.example import Example
 from lit_difrl.training.loss import micro_batch_loss, probes
 from lit_difrl.training.objective import Objective
+from lit_difrl.training.packing import Packed
 from lit_difrl.training.plan import Share, plan_updates
 from lit_difrl.training.step import Step
 from lit_difrl.types import Sample, UpdateResult
@@ -129,7 +133,7 @@ class Updater:
                 if not is_out_of_memory(error):
                     raise
                 budget = step.micro_batch_tokens
-                if not step.backend.can_discard or budget <= SMALLEST_BUDGET:
+                if type(step.backend) is not Backend or budget <= SMALLEST_BUDGET:
                     raise UserError(
                         f"out of memory in the update. Lower model.update.micro_batch_tokens (now "
                         f"{budget}) or model.rollout.max_new_tokens, or set "
@@ -152,17 +156,21 @@ class Updater:
                 example.weight = weight * token_weight
 
         totals = torch.zeros(len(terms), device=backend.device)
-        batches = step.micro_batches(share.own + (probes(share.own) if probe else []), in_step=True)
+        examples = share.own + (probes(share.own) if probe else [])
+        batches = step.micro_batches(examples, step.policy, in_step=True)
+
+        def compute(packed: Packed) -> Tensor:
+            losses = micro_batch_loss(terms, packed, step)
+            totals.add_(losses.detach())
+            # A loss that is not finite spoils its gradient too, so that every rank skips it.
+            return losses.sum() * (1 + 0 * losses.detach().sum())
+
         for packed in batches:
             if torch.is_grad_enabled():
-                with backend.forward(last := packed is batches[-1]):
-                    losses = micro_batch_loss(terms, packed, step)
-                    # A loss that is not finite spoils its gradient too, so every rank skips it.
-                    backend.backward(losses.sum() * (1 + 0 * losses.detach().sum()), last)
+                backend.accumulate(partial(compute, packed), last=packed is batches[-1])
             else:
-                losses = micro_batch_loss(terms, packed, step)
+                compute(packed)
             step.work["trained" if torch.is_grad_enabled() else "forward"] += len(packed.token_ids)
-            totals += losses.detach()
         return np.sum(step.ranks.gather(totals.tolist()), axis=0).tolist()
 
     def _count(self, skipped: bool, step: Step) -> None:
