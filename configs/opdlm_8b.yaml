@@ -1,0 +1,5 @@
+# lit-difrl fit --config opdlm --config opdlm_8b --config deepspeed_zero3
+model:
+  policy: {name: Qwen/Qwen3-8B}
+  objective:
+    init_args: {top_k: 16, offload: true}

@@ -1,0 +1,10 @@
+# lit-difrl fit --config opdlm --config opdlm_math
+# Ten epochs of MATH, levels 3 to 5.
+model:
+  rollout: {max_new_tokens: 2000}
+data:
+  train: [{source: math_tracerl, chat_options: {enable_thinking: false}}]
+  ungraded_domains: []
+schedules:
+  length: {start: 100, end: 2000, curve: cos, ramp_steps: 100}
+trainer: {max_epochs: 10}

@@ -1,0 +1,27 @@
+# Turns a 135M autoregressive model into a block-diffusion model on a CPU, in a few minutes.
+# A demonstration on an easy task: read one of three facts back from a sentence.
+seed_everything: 0
+model:
+  policy:
+    name: HuggingFaceTB/SmolLM2-135M-Instruct
+    block_size: 4
+    shift: false
+    # The model's own template, less its default system turn, which would double each prompt.
+    chat_template: "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+  objective:
+    class_path: lit_difrl.objectives.Distill
+  rollout: {max_new_tokens: 12, temperature: 1.0, unmasking: dynamic, threshold: 0.9}
+  evaluation:
+    greedy: {max_new_tokens: 12, temperature: 0.0, unmasking: static}
+  update: {sequences: 8}
+  optimizer:
+    class_path: torch.optim.AdamW
+    init_args: {lr: 2.0e-4, weight_decay: 0.0}
+  lr_schedule:
+    class_path: lit_difrl.schedules.Linear
+data:
+  train: [{source: lookup}]
+  eval:
+    lookup: {source: lookup}
+  prompts_per_step: 16
+trainer: {max_steps: 24, val_check_interval: 12}

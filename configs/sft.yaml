@@ -1,0 +1,21 @@
+# Supervised fine-tuning of a block-diffusion model on GSM8K's worked solutions.
+seed_everything: 0
+model:
+  policy: {name: JetLM/SDAR-1.7B-Chat, gradient_checkpointing: true}
+  objective:
+    class_path: lit_difrl.objectives.SFT
+  evaluation:
+    greedy: {max_new_tokens: 512, temperature: 0.0, unmasking: static}
+  update: {micro_batch_tokens: 16384}
+  optimizer:
+    class_path: torch.optim.AdamW
+    init_args: {lr: 1.0e-5, weight_decay: 0.0}
+  lr_schedule:
+    class_path: lit_difrl.schedules.Cosine
+    init_args: {warmup_steps: 10, floor: 0.1}
+data:
+  train: [{source: gsm8k}]
+  eval:
+    gsm8k: {source: gsm8k, limit: 256}
+  prompts_per_step: 64
+trainer: {max_epochs: 2, val_check_interval: 0.5, precision: bf16-mixed}

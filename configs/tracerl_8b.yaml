@@ -1,0 +1,3 @@
+# lit-difrl fit --config tracerl --config tracerl_8b --config deepspeed_zero3
+model:
+  policy: {name: JetLM/SDAR-8B-Chat}
