@@ -20,6 +20,9 @@ def check_settings(rows: Rows, given: Source) -> Iterator[str]:
     for domain in given.domains or {}:
         if domain.lower() not in rows.domains:
             yield f"no row has the domain {domain!r}; they have {rows.domains[:20]}"
+    expected = {"math", "code", "science", "chat", *map(str.lower, given.domains or ())}
+    if rows.source.domains and (odd := [d for d in rows.domains if d not in expected]):
+        yield f"`domains` has no settings for the rows of the domains {odd[:20]}"
     known = {"question", "choices", *rows.table.summary.columns}
     for template in {form.template for form in rows.formats.values() if form.template}:
         named = templates.placeholders(template)

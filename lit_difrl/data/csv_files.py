@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN_LINES = 50
 _USUAL_COLUMNS = {
-    *("question", "problem", "prompt", "messages", "conversations"),
+    *("question", "problem", "prompt", "messages", "conversations", "question_content"),
     *("answer", "ground_truth_answer", "response", "chosen", "test_list"),
 }
 

@@ -56,7 +56,7 @@ def read_file(
             encoding = _encoding_of(head, encoding)
             start = head.decode(encoding, errors="replace").lstrip()
             if "\0" in start[:1024]:
-                raise UserError(f"{path} is neither text nor Parquet")
+                raise UserError(f"{path} has NUL bytes, so it is neither text nor Parquet")
             text = cast(TextIO, io.TextIOWrapper(binary, encoding))
             if _is_json(path, start):
                 yield from read_json(text, str(path))
@@ -98,7 +98,8 @@ def _encoding_of(head: bytes, given: str | None) -> str:
 def _is_json(path: Path, start: str) -> bool:
     suffixes = {suffix.lower() for suffix in path.suffixes[-2:]}
     if suffixes & {".json", ".jsonl", ".ndjson"}:
-        return start.startswith(("{", "[")) or '{"' in start or "," not in start
+        # Only a table with no object in it overrules the name.
+        return bool(re.search(r'^[{\[]|\{\s*"', start)) or "," not in start
     return bool(re.match(r'\{\s*"|\[\s*[{\]]', start))
 
 

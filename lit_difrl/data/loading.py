@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from lit_difrl.data import checks
+from lit_difrl.data.doubts import Doubts
 from lit_difrl.data.filters import Filter
 from lit_difrl.data.origins import Origin, locate
 from lit_difrl.data.records import find, fold, folded, is_blank
@@ -49,7 +50,8 @@ def load_rows(
 
 def _read(origin: Origin, need_prompt: bool, writer: TableWriter) -> Summary:
     source = origin.source
-    shapes = ShapeReader(source, need_prompt)
+    doubts = Doubts()
+    shapes = ShapeReader(source, need_prompt, doubts)
     where = Filter(source.where or {})
     problems: list[str] = []
     kept = bad = filtered = 0
@@ -90,4 +92,4 @@ def _read(origin: Origin, need_prompt: bool, writer: TableWriter) -> Summary:
         cause = f": none of its {filtered:,} passes `where: {source.where}`" if filtered else ""
         raise UserError(f"{source.source} has no rows{cause}")
     notes = [f"left out {bad:,} bad rows:\n{listed}"] if bad else []
-    return writer.summary(columns, notes + shapes.notes())
+    return writer.summary(columns, notes + doubts.notes())

@@ -37,10 +37,12 @@ def locate(source: Source, default_split: str) -> Origin:
         task = Source(name, limit=lookup.DEFAULT_ROWS.get(split), graders=[lookup.GRADERS[name]])
         return Origin(name, overlay(task, source), lambda: lookup.lookup_records(split))
     definition = benchmarks.find(name)
+    benchmark = benchmarks.read(definition) if definition else source
+    if source.path is None and (file := source.file or benchmark.file):
+        _refuse(source, f"read from {file}", "config", "split")
     if definition is None:
         _refuse(source, "no benchmark", "path")
         return _open(source, default_split)
-    benchmark = benchmarks.read(definition)
     if source.path is None:
         origin = _open(overlay(benchmark, replace(source, source=benchmark.source)), default_split)
     else:

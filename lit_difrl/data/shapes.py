@@ -1,11 +1,11 @@
 """Recognise a record's shape, and reduce it to an `Item`."""
 
-from collections import Counter
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
 from lit_difrl.data import answers
 from lit_difrl.data.chats import Turns, read_turns
+from lit_difrl.data.doubts import Doubts
 from lit_difrl.data.items import Gold, Item, code_fields
 from lit_difrl.data.records import (
     MAX_PROMPT_CHARACTERS,
@@ -34,20 +34,14 @@ FIELDS = {
 }
 _MAPPABLE = (*FIELDS, *sorted(TEST_FIELDS), "prefix", "starter_code")
 _DOMAINS = {Gold.NONE: "chat", Gold.LETTER: "science", Gold.TESTS: "code"}
-_LOST_BACKSLASH = (
-    r"hold a backspace or form feed, which is how JSON reads \boxed and \frac unless each"
-    " backslash is written twice"
-)
 
 
 class ShapeReader:
     """Turns the records of one source into items."""
 
-    def __init__(self, source: Source, need_prompt: bool) -> None:
-        self._source, self._need_prompt = source, need_prompt
+    def __init__(self, source: Source, need_prompt: bool, doubts: Doubts) -> None:
+        self._source, self._need_prompt, self._doubts = source, need_prompt, doubts
         self._mapping = source.columns or {}
-        self._doubts: Counter[str] = Counter()
-        self._first_doubted: dict[str, str] = {}
         for field, column in self._mapping.items():
             if field not in _MAPPABLE:
                 raise UserError(
@@ -65,14 +59,12 @@ class ShapeReader:
         prompt_column, turns, replies = self._conversation(record, fields, is_code)
         gold, answer, choices = (Gold.TESTS, None, None) if is_code else self._gold(record, fields)
         question = turns[-1]["content"] if turns else ""
-        text = question + (answer or "")
-        if "\b" in text or "\f" in text:
-            self._doubt(_LOST_BACKSLASH, record.place)
         domain = self._get(fields, "domain")[1] or self._source.domain
         domain = domain and answers.as_text(domain).strip().lower()
         letter = answers.as_letter(answer) if answer and gold == Gold.ANSWER else None
         if letter and (domain == "science" or (not domain and answers.lists_options(question))):
             gold, answer = Gold.LETTER, letter
+        self._doubts.inspect(record, question, answer, gold, domain)
         held = {name for name in replies if self._get(fields, name)[0] == name}
         # Code graders read `prompt`, since a response may only complete it.
         if prompt_column in FIELDS["question"] and not (is_code and prompt_column == "prompt"):
@@ -91,24 +83,13 @@ class ShapeReader:
             {k: v for k, v in record.fields.items() if fold(k) not in held} | mapped,
         )
 
-    def notes(self) -> list[str]:
-        """What was doubtful in the rows that were kept."""
-        return [
-            f"{count:,} rows {doubt}. The first is {self._first_doubted[doubt]}"
-            for doubt, count in self._doubts.items()
-        ]
-
-    def _doubt(self, doubt: str, example: str) -> None:
-        self._doubts[doubt] += 1
-        self._first_doubted.setdefault(doubt, example)
-
     def _has_tests(self, record: Record, fields: dict[str, Any]) -> bool:
         try:
             return tests_from_record(code_fields(fields)) is not None
         except UserError as error:
             if not self._source.keep_bad_tests:
                 raise
-            self._doubt("have malformed tests and are not graded", f"{record.place}: {error}")
+            self._doubts.add("have malformed tests", f"{record.place}: {error}")
             return False
 
     def _get(self, fields: dict[str, Any], field: str) -> tuple[str, Any]:
