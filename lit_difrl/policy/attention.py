@@ -139,4 +139,8 @@ class TiledAttention:
 
 def packed_attention(spans: Spans, device: torch.device) -> BlockAttention:
     """The fastest differentiable attention over a packed row that this device has."""
-    return TiledAttention(spans, device)
+    if device.type != "cuda":
+        return TiledAttention(spans, device)
+    from lit_difrl.policy.flex import FlexAttention  # which falls back on this module
+
+    return FlexAttention(spans, device)

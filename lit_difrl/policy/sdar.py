@@ -48,5 +48,6 @@ def config_entries(policy: Policy) -> dict[str, Any]:
         "architectures": ["SDARForCausalLM"],
         "auto_map": {"AutoConfig": "configuration_sdar.SDARConfig"},
         "block_size": policy.block_size,
+        "fuse_cross_entropy": False,  # SDAR's modelling code reads it, and has no default
         "tie_word_embeddings": False,
     }

@@ -1,14 +1,11 @@
 """One denoising round over the active sequences.
 
 The blocks being denoised live in NumPy arrays on the host. A round sends the device index
-tensors, runs two functions of tensors alone, and reads their result back once.
-
-Shapes: N active sequences, B block size, T tokens, R masked positions, P pages.
+tensors, runs the `Step`, and reads its result back once.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,26 +15,20 @@ from torch import Tensor
 
 from lit_difrl import draws
 from lit_difrl.errors import UserError
-from lit_difrl.policy import Policy
-from lit_difrl.policy.vocabulary import chunk_rows, logits_without
-from lit_difrl.sampling.cache import PagedAttention, PagedCache
-from lit_difrl.sampling.config import Decoding
-from lit_difrl.sampling.unmasking import choose, draw
+from lit_difrl.sampling.step import Step
 
 Indices = NDArray[np.int64]
 
 
 def _bucket(count: int) -> int:
-    """The next size of 2^k or 1.5 * 2^k, so that few shapes recur and under a third is padding."""
-    if count == 0:
-        return 0
-    power = 1 << max(3, (count - 1).bit_length())
-    return power * 3 // 4 if 8 < count <= power * 3 // 4 else power
+    """The next of four sizes an octave, so that few shapes recur and little is padding."""
+    step = max(8, 1 << (count - 1).bit_length() >> 3)
+    return -(-count // step) * step
 
 
-def _pad(array: NDArray[Any], length: int, fill: float = 0) -> NDArray[Any]:
+def _pad(array: NDArray[Any], length: int, fill: float = 0) -> Tensor:
     padding = np.full((length - len(array), *array.shape[1:]), fill, array.dtype)
-    return np.concatenate([array, padding])
+    return torch.from_numpy(np.concatenate([array, padding]))
 
 
 class Decoder:
@@ -46,16 +37,12 @@ class Decoder:
     With `static`, every tensor is padded to one of a few shapes, as CUDA graphs need.
     """
 
-    def __init__(
-        self, policy: Policy, decoding: Decoding, cache: PagedCache, slots: int, static: bool
-    ) -> None:
-        self.policy, self.decoding, self.cache = policy, decoding, cache
-        self.size = size = decoding.block_size or policy.block_size
-        steps = decoding.steps_per_block or size
+    def __init__(self, step: Step, slots: int, static: bool) -> None:
+        self.step, self.static = step, static
+        self.policy, self.decoding, self.cache = step.policy, step.decoding, step.cache
+        self.size = size = self.decoding.block_size or self.policy.block_size
+        steps = self.decoding.steps_per_block or size
         self.quotas = size // steps + (np.arange(steps) < size % steps)
-        self.padded: Callable[[int], int] = _bucket if static else int
-        self.run_body: Callable[..., Tensor] = self.body
-        self.run_head: Callable[..., Tensor] = self.head
 
         self.tokens = np.zeros((slots, size), np.int64)
         self.masked = np.zeros((slots, size), bool)
@@ -69,10 +56,6 @@ class Decoder:
         self.previous = np.zeros((slots, size), np.int64)
         self.uncached = np.zeros(slots, bool)
         """Whether `previous`, the block just finished, has yet to be written to the cache."""
-        self.last_hidden = torch.zeros(
-            slots + 1, policy.hidden_size, dtype=policy.dtype, device=policy.device
-        )
-        """Of each slot's last finished token, for `shift`. The extra row is for padding."""
 
     def open(self, slot: int, start: int, given: list[int], first_round: int, key: int) -> None:
         """Begin a sequence at the block at `start`, whose leading tokens `given` are known."""
@@ -89,12 +72,11 @@ class Decoder:
 
     def denoise(self, active: Indices) -> None:
         """Reveal some masked tokens in the block of each active slot."""
-        device, count = self.policy.device, len(active)
-        inputs = self.body_inputs(active)
-        predictors = self.run_body(*(torch.from_numpy(x).to(device) for x in inputs))
-        inputs = self.head_inputs(active)
-        result = self.run_head(predictors, *(torch.from_numpy(x).to(device) for x in inputs))
-        candidates, logprobs, reveal = result.cpu().numpy()[:, :count]
+        step = self.step
+        predictors = step.run(step.body, self.body_inputs(active))
+        inputs = self.head_inputs(active, len(predictors) // self.size)
+        result = step.run(step.head, [predictors, *inputs])
+        candidates, logprobs, reveal = result.cpu().numpy()[:, : len(active)]
         if np.isnan(logprobs[self.masked[active]]).any():
             raise UserError(
                 "the model's logits are not finite, so its weights are broken or have diverged. "
@@ -109,91 +91,52 @@ class Decoder:
         self.round[active] += 1
         self.uncached[active] = False
 
-    def body_inputs(self, active: Indices) -> tuple[NDArray[Any], ...]:
+    def body_inputs(self, active: Indices) -> list[Tensor]:
         """The active blocks, then the finished blocks that ride along to be cached."""
-        size, cache, offsets = self.size, self.cache, np.arange(self.size)
+        size, cache, offsets, spare = self.size, self.cache, np.arange(self.size), len(self.start)
         closing = active[self.uncached[active]]
-        count, closed = self.padded(len(active)), self.padded(len(closing))
-
-        def both(current: Indices, finished: Indices, fill: int = 0) -> Indices:
-            return np.concatenate(
-                [_pad(current, count, fill), _pad(finished, closed, fill)]
-            ).ravel()
-
-        now = self.start[active, None] + offsets
-        before = self.start[closing, None] - size + offsets
-        cells = both(
-            cache.locate(active[:, None], now),
-            cache.locate(closing[:, None], before),
-            cache.pages * cache.page_tokens,
-        )
+        slots = np.concatenate([active, closing])
+        starts = np.concatenate([self.start[active], self.start[closing] - size])
+        positions = starts[:, None] + offsets
+        count = self.padded(len(slots))
 
         # Each slot has one or two blocks of queries, and each block sees up to its own end.
-        block, end = np.zeros((2, len(self.start), 2 if closed else 1), np.int64)
-        block[active, 0], end[active, 0] = np.arange(len(active)), self.start[active] + size
-        block[closing, -1], end[closing, -1] = count + np.arange(len(closing)), self.start[closing]
+        block, end = np.zeros((2, spare, 2 if self.static or len(closing) else 1), np.int64)
+        block[active], end[active, 0] = np.arange(len(active))[:, None], self.start[active] + size
+        block[closing, -1], end[closing, -1] = (
+            np.arange(len(active), len(slots)),
+            self.start[closing],
+        )
         owner, place = cache.owner[: cache.used], cache.place[: cache.used]
         queries = (block[owner, :, None] * size + offsets).reshape(cache.used, -1)
         visible = (end[owner] - place[:, None] * cache.page_tokens).repeat(size, axis=1)
         pages = min(self.padded(cache.used), cache.pages)
 
-        return (
-            both(self.tokens[active], self.previous[closing]),
-            both(now, before),
-            cells,
-            _pad(queries, pages),
+        return [
+            _pad(np.concatenate([self.tokens[active], self.previous[closing]]), count),
+            _pad(positions, count),
+            _pad(cache.locate(slots[:, None], positions), count, cache.pages * cache.page_tokens),
+            # Padding adds zeros; spread over all queries, they do not queue for one address.
+            torch.from_numpy(np.resize(queries, (pages, queries.shape[1]))),
             _pad(visible, pages),
-            _pad(active, count, len(self.start)),
-            _pad(closing, closed, len(self.start)),
-        )
+            _pad(slots, count),
+            _pad(np.concatenate([np.full_like(active, spare), closing]), count, spare),
+        ]
 
-    def body(
-        self,
-        token_ids: Tensor,
-        positions: Tensor,
-        cells: Tensor,
-        queries: Tensor,
-        visible: Tensor,
-        active: Tensor,
-        closing: Tensor,
-    ) -> Tensor:
-        """[N * B, hidden]: the hidden state that predicts each position of the active blocks."""
-        attention = PagedAttention(self.cache, cells, queries, visible)
-        blocks = self.policy(token_ids, positions, attention).unflatten(0, (-1, self.size))
-        current = blocks[: active.shape[0]]
-        if self.policy.shift:
-            self.last_hidden.index_copy_(0, closing, blocks[active.shape[0] :, -1])
-            current = torch.cat([self.last_hidden[active, None], current[:, :-1]], dim=1)
-        return current.flatten(0, 1)
-
-    def head_inputs(self, active: Indices) -> tuple[NDArray[Any], ...]:
-        masked, count = self.masked[active], self.padded(len(active))
+    def head_inputs(self, active: Indices, blocks: int) -> list[Tensor]:
+        masked = self.masked[active]
         row, column = np.nonzero(masked)
         slot = active[row, None]
         positions = self.start[slot] + column[:, None]
         uniforms = draws.uniform(self.keys[slot], positions, self.round[slot], np.arange(2))
         quota = self.quotas[self.round[active] - self.first_round[active]]
         rows = self.padded(len(row))
-        return (
+        return [
             _pad(row * self.size + column, rows),
             _pad(uniforms, rows, 0.5),
-            _pad(masked, count),
-            _pad(quota, count),
-        )
-
-    def head(
-        self, predictors: Tensor, rows: Tensor, uniforms: Tensor, masked: Tensor, quota: Tensor
-    ) -> Tensor:
-        """[3, N, B]: candidates, log-probabilities and what to reveal, as one copy to the host."""
-        weight, mask_id = self.policy.head.weight, self.policy.mask_id
-        chunks = -(-rows.shape[0] // chunk_rows(weight))
-        drawn = [
-            draw(logits_without(hidden, weight, mask_id), uniform, self.decoding)
-            for hidden, uniform in zip(
-                predictors[rows].chunk(chunks), uniforms.chunk(chunks), strict=True
-            )
+            _pad(masked, blocks),
+            _pad(quota, blocks),
         ]
-        row_of = (masked.flatten().cumsum(0) - 1).clamp(min=0).view_as(masked)
-        candidates, logprobs, certainty = (torch.cat(x)[row_of] for x in zip(*drawn, strict=True))
-        reveal = choose(certainty, masked, quota, self.decoding)
-        return torch.stack([candidates.float(), logprobs, reveal.float()])
+
+    def padded(self, count: int) -> int:
+        return _bucket(count) if self.static else count

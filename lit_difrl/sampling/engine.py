@@ -18,6 +18,7 @@ from lit_difrl.sampling.config import Decoding, EngineConfig
 from lit_difrl.sampling.decoder import Decoder
 from lit_difrl.sampling.scheduler import Scheduler
 from lit_difrl.sampling.sequence import Request, Sequence, whole_blocks
+from lit_difrl.sampling.step import CapturedStep, Step
 from lit_difrl.types import Trajectory
 
 Observer = Callable[[dict[int, list[int | None]]], None]
@@ -32,9 +33,10 @@ class Engine:
     config: EngineConfig = field(default_factory=EngineConfig)
     poll: Callable[[], None] | None = None
     """Called before every round. It may raise to abandon the work."""
-    page_tokens: int = 64
-    static_shapes: bool | None = None
-    """Pad each round to a few fixed shapes. None: on a GPU."""
+    page_tokens: int | None = None
+    """The tokens in a page of the cache. None: 256 on a GPU, else 64."""
+    static_shapes: bool = False
+    """Pad each round to a few fixed shapes, even without the CUDA graphs that need them."""
     forward_tokens: int = 0
     """The tokens that rounds have run through the model so far."""
 
@@ -100,9 +102,18 @@ class Engine:
 
     def _check(self, requests: list[Request], decoding: Decoding) -> None:
         decoding.check("decoding", self.policy.block_size)
+        vocabulary = self.policy.model.config.vocab_size
         for request in requests:
             if not request.prompt_ids:
                 raise UserError("a prompt is empty; it needs at least one token")
+            for token in (min(request.prompt_ids), max(request.prompt_ids)):
+                if not 0 <= token < vocabulary:
+                    raise UserError(
+                        f"a prompt has the token id {token}, outside the model's {vocabulary}. "
+                        "Encode it with the model's own tokenizer"
+                    )
+            if request.max_new_tokens is not None and request.max_new_tokens < 1:
+                raise UserError("a request's max_new_tokens must be at least 1, or None")
             if not self.fits(request, decoding):
                 raise UserError(
                     f"a prompt of {len(request.prompt_ids)} tokens and max_new_tokens "
@@ -115,13 +126,13 @@ class Engine:
     def _start(self, requests: dict[int, Request], decoding: Decoding, shrink: int) -> Scheduler:
         policy, config = self.policy, self.config
         model, device = policy.model.config, policy.device
-        slots = self._slots(len(requests), shrink)
+        on_gpu, slots = device.type == "cuda", self._slots(len(requests), shrink)
+        page = self.page_tokens or (256 if on_gpu else 64)
         lengths = sorted((self._longest(r, decoding) for r in requests.values()), reverse=True)
-        needs = [-(-length // self.page_tokens) for length in lengths[:slots]]
+        needs = [-(-length // page) for length in lengths[:slots]]
 
         heads, size = head_shape(model)
-        page_bytes = 2 * model.num_hidden_layers * heads * size * self.page_tokens
-        page_bytes *= policy.dtype.itemsize
+        page_bytes = 2 * model.num_hidden_layers * heads * size * page * policy.dtype.itemsize
         budget = config.cache_gb * 2**30 if config.cache_gb else _free_bytes(device) / 2
         if budget < needs[0] * page_bytes:
             raise UserError(
@@ -129,10 +140,11 @@ class Engine:
                 "tokens. Raise model.engine.cache_gb or lower max_new_tokens"
             )
         pages = max(needs[0], min(sum(needs) + slots, int(budget / page_bytes / shrink)))
-        cache = PagedCache(model, pages, self.page_tokens, slots, lengths[0], policy.dtype, device)
+        cache = PagedCache(model, pages, page, slots, lengths[0], policy.dtype, device)
 
-        static = device.type == "cuda" if self.static_shapes is None else self.static_shapes
-        decoder = Decoder(policy, decoding, cache, slots, static)
+        captured = on_gpu and config.cuda_graphs
+        step = (CapturedStep if captured else Step)(policy, decoding, cache, slots)
+        decoder = Decoder(step, slots, static=captured or self.static_shapes)
         sequences = [Sequence(i, r, r.limit(decoding.max_new_tokens)) for i, r in requests.items()]
         return Scheduler(sequences, decoder, config.prefill_tokens // shrink)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_difrl.policy import Policy
-from lit_difrl.policy.attention import TiledAttention, block_causal_spans
+from lit_difrl.policy.attention import block_causal_spans, packed_attention
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def prefill(
     starts = np.cumsum([0, *lengths])[:-1].tolist()
     places = list(zip(starts, lengths, strict=True))
     spans = np.concatenate([block_causal_spans(n, block_size, start) for start, n in places])
-    attend = TiledAttention(spans, policy.device)
+    attend = packed_attention(spans, policy.device)
     layers = []
 
     def record(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

@@ -38,17 +38,14 @@ class Scheduler:
             # Leave each running sequence a page to grow into, or it would soon be sent back.
             if self.cache.pages_for(tokens) + len(self.active) > self.cache.free:
                 return
-            if context and context not in self.prefixes:
-                self._prefill_ahead()
+            prefix = self._prefix(sequence, context) if context else None
             slot = self.free_slots.pop()
             self.active[slot] = self.waiting.popleft()
             self.cache.reserve(slot, tokens)
-            if context:
-                self._copy_in(slot, len(context), self.prefixes[context])
-            given, first_round = (
-                sequence.known[len(context) :],
-                max(sequence.rounds, default=-1) + 1,
-            )
+            if prefix:
+                self._copy_in(slot, len(context), prefix)
+            given = sequence.known[len(context) :]
+            first_round = max(sequence.rounds, default=-1) + 1
             self.decoder.open(slot, len(context), given, first_round, sequence.request.key)
         if not self.waiting:
             self.prefixes = {}
@@ -79,16 +76,23 @@ class Scheduler:
         known = sequence.known
         return tuple(known[: len(known) - len(known) % self.decoder.size])
 
+    def _prefix(self, sequence: Sequence, context: tuple[int, ...]) -> Prefix:
+        if sequence.token_ids:  # it was sent back, and the prompts read ahead are still needed
+            return prefill(self.decoder.policy, [context], self.decoder.size)[context]
+        if context not in self.prefixes:
+            self._prefill_ahead()
+        return self.prefixes[context]
+
     def _prefill_ahead(self) -> None:
         """Read the next prompts in the queue together, which costs less than one at a time."""
         self.prefixes = {}
         contexts: dict[tuple[int, ...], None] = {}
-        tokens = 0
+        tokens, slots = 0, len(self.decoder.start)
         for sequence in self.waiting:
             context = self._context(sequence)
             if context and context not in contexts:
                 tokens += len(context)
-                if contexts and tokens > self.prefill_tokens:
+                if contexts and (tokens > self.prefill_tokens or len(contexts) == slots):
                     break
                 contexts[context] = None
         self.prefixes = prefill(self.decoder.policy, list(contexts), self.decoder.size)
@@ -98,7 +102,7 @@ class Scheduler:
         rows = self.cache.rows_of(torch.from_numpy(cells).to(self.cache.device))
         for layer, (key, value) in enumerate(prefix.layers):
             self.cache.write(layer, rows, key, value)
-        self.decoder.last_hidden[slot] = prefix.last_hidden
+        self.decoder.step.last_hidden[slot] = prefix.last_hidden
 
     def _grow(self, slot: int) -> None:
         tokens = int(self.decoder.start[slot]) + 2 * self.decoder.size

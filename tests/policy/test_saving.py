@@ -119,6 +119,7 @@ def test_the_sdar_layout_has_what_its_engines_read(tmp_path):
         "rope_theta": 10000.0,
         "rope_scaling": None,
         "block_size": 8,
+        "fuse_cross_entropy": False,
         "mask_token_id": policy.mask_id,
     }
     assert {key: config[key] for key in expected} == expected

@@ -1,0 +1,99 @@
+"""Attention over a packed row with FlexAttention, whose backward needs a GPU.
+
+Shapes: T tokens, N spans of each, and tiles of TILE queries by TILE keys.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, cached_property, reduce
+
+import numpy as np
+import torch
+import torch._functorch.config
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from lit_difrl.policy.attention import TILE, Spans, TiledAttention
+from lit_difrl.policy.fast_path import FastPath
+
+FLEX = FastPath("compiling FlexAttention")
+
+
+def _tiles(spans: Spans) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """By query tile and key tile: where some query sees some key, and where all see all."""
+    count = len(spans) // TILE
+    starts, ends = spans[..., 0], spans[..., 1]
+    token, span = np.nonzero(starts < ends)
+    edges = np.zeros((count, count + 1), np.int64)
+    np.add.at(edges, (token // TILE, starts[token, span] // TILE), 1)
+    np.add.at(edges, (token // TILE, -(-ends[token, span] // TILE)), -1)
+
+    latest_start = starts.reshape(count, TILE, -1, 1).max(1)
+    earliest_end = ends.reshape(count, TILE, -1, 1).min(1)
+    first_key = np.arange(count) * TILE
+    whole = (latest_start <= first_key) & (first_key + TILE <= earliest_end)
+    return edges.cumsum(1)[:, :-1] > 0, whole.any(1)
+
+
+def block_mask(spans: Spans, device: torch.device) -> BlockMask:
+    """The mask of a row padded to whole tiles. No T by T tensor is made."""
+    # A single tile would be compiled as a special case.
+    length = max(2, -(-len(spans) // TILE)) * TILE
+    spans = np.pad(spans, ((0, length - len(spans)), (0, 0), (0, 0)))
+    bounds = [
+        [torch.tensor(bound, dtype=torch.int32, device=device) for bound in span]
+        for span in np.ascontiguousarray(spans.transpose(1, 2, 0))
+    ]
+
+    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        inside = [(start[query] <= key) & (key < end[query]) for start, end in bounds]
+        return reduce(torch.logical_or, inside)
+
+    def listed(tiles: NDArray[np.bool_]) -> list[Tensor]:
+        lists = tiles.sum(1), np.argsort(~tiles, axis=1, kind="stable")
+        return [torch.tensor(x[None, None], dtype=torch.int32, device=device) for x in lists]
+
+    some, whole = _tiles(spans)
+    return BlockMask.from_kv_blocks(
+        *listed(some & ~whole), *listed(whole), BLOCK_SIZE=TILE, mask_mod=sees
+    )
+
+
+@cache
+def _compiled() -> Callable[..., Tensor]:
+    # Policy, teacher and passes without gradients each compile their own variants.
+    return torch.compile(flex_attention, fullgraph=True, recompile_limit=32)
+
+
+class FlexAttention:
+    """Skips the tiles that no query sees. Where it cannot be compiled, `TiledAttention` serves."""
+
+    def __init__(self, spans: Spans, device: torch.device) -> None:
+        self.spans, self.device = spans, device
+        self.mask = block_mask(spans, device)
+
+    @cached_property
+    def tiled(self) -> TiledAttention:
+        return TiledAttention(self.spans, self.device)
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Tensor:
+        return FLEX.run(
+            lambda: self._attend(query, key, value, scale),
+            lambda: self.tiled(layer, query, key, value, scale),
+        )
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        padding = (0, 0, 0, 0, 0, self.mask.shape[-1] - len(query))
+        inputs = [F.pad(x, padding).transpose(0, 1)[None] for x in (query, key, value)]
+        # Compile the backward now, while a failure can still fall back.
+        with (
+            torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+            torch.autocast(self.device.type, enabled=False),
+        ):
+            output = _compiled()(*inputs, block_mask=self.mask, scale=scale, enable_gqa=True)
+        return output[0].transpose(0, 1)[: len(query)]

@@ -1,0 +1,114 @@
+"""The device's part of a round: two functions of tensors alone, with no host synchronisation.
+
+Shapes: N blocks of B tokens, R masked positions, P pages, Q queries of a page.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from lit_difrl.policy import Policy
+from lit_difrl.policy.fast_path import FastPath
+from lit_difrl.policy.vocabulary import chunk_rows, logits_without
+from lit_difrl.sampling.cache import PagedAttention, PagedCache
+from lit_difrl.sampling.config import Decoding
+from lit_difrl.sampling.graphs import CudaGraphs
+from lit_difrl.sampling.unmasking import choose, draw
+
+COMPILE = FastPath("compiling the decode step")
+CAPTURE = FastPath("capturing the decode step in a CUDA graph")
+
+
+class Step:
+    """The model's body and its head, as they run for one rollout."""
+
+    def __init__(self, policy: Policy, decoding: Decoding, cache: PagedCache, slots: int) -> None:
+        self.policy, self.decoding, self.cache = policy, decoding, cache
+        self.last_hidden = torch.zeros(
+            slots + 1, policy.hidden_size, dtype=policy.dtype, device=policy.device
+        )
+        """Of each slot's last finished token, for `shift`. The extra row takes unwanted writes."""
+
+    def run(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        """Call `body` or `head` with inputs that may be on the host."""
+        return function(*(x.to(self.cache.device) for x in inputs))
+
+    def body(
+        self,
+        token_ids: Tensor,
+        positions: Tensor,
+        cells: Tensor,
+        queries: Tensor,
+        visible: Tensor,
+        slots: Tensor,
+        closing: Tensor,
+    ) -> Tensor:
+        """[N * B, hidden]: the hidden state that predicts each position.
+
+        Args:
+            token_ids, positions, cells: [N, B].
+            queries, visible: [P, Q], as `PagedAttention` takes them.
+            slots: [N], the slot of each block.
+            closing: [N], the same for a finished block, and the extra row for any other.
+        """
+        attention = PagedAttention(self.cache, cells.flatten(), queries, visible)
+        hidden = self.policy(token_ids.flatten(), positions.flatten(), attention)
+        if not self.policy.shift:
+            return hidden
+        blocks = hidden.unflatten(0, token_ids.shape)
+        self.last_hidden.index_copy_(0, closing, blocks[:, -1])
+        return torch.cat([self.last_hidden[slots, None], blocks[:, :-1]], dim=1).flatten(0, 1)
+
+    def head(
+        self, predictors: Tensor, rows: Tensor, uniforms: Tensor, masked: Tensor, quota: Tensor
+    ) -> Tensor:
+        """[3, N, B]: candidates, log-probabilities and what to reveal, as one copy to the host."""
+        weight, mask_id = self.policy.head.weight, self.policy.mask_id
+        chunks = -(-rows.shape[0] // chunk_rows(weight))
+        drawn = [
+            draw(logits_without(hidden, weight, mask_id), uniform, self.decoding)
+            for hidden, uniform in zip(
+                predictors[rows].chunk(chunks), uniforms.chunk(chunks), strict=True
+            )
+        ]
+        row_of = (masked.flatten().cumsum(0) - 1).clamp(min=0).view_as(masked)
+        candidates, logprobs, certainty = (torch.cat(x)[row_of] for x in zip(*drawn, strict=True))
+        reveal = choose(certainty, masked, quota, self.decoding)
+        return torch.stack([candidates.float(), logprobs, reveal.float()])
+
+
+@cache
+def _compiled_body() -> Callable[..., Tensor]:
+    return torch.compile(Step.body, fullgraph=True)
+
+
+class CompiledStep(Step):
+    """The body is compiled once for every batch size, cache size and rollout.
+
+    The head is not: it is a small part of the time, and it alone reads the decoding, whose
+    numbers a schedule may change at every step.
+    """
+
+    def body(self, *inputs: Tensor) -> Tensor:  # type: ignore[override]
+        for tensor in (*inputs, *self.cache.keys, *self.cache.values, self.last_hidden):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return COMPILE.run(
+            lambda: _compiled_body()(self, *inputs), lambda: Step.body(self, *inputs)
+        )
+
+
+class CapturedStep(CompiledStep):
+    """Body and head are replayed from CUDA graphs."""
+
+    def __init__(self, policy: Policy, decoding: Decoding, cache: PagedCache, slots: int) -> None:
+        super().__init__(policy, decoding, cache, slots)
+        self.graphs = CudaGraphs(cache.device)
+
+    def run(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        return CAPTURE.run(
+            lambda: self.graphs.run(function, inputs), lambda: Step.run(self, function, inputs)
+        )

@@ -1,0 +1,89 @@
+"""Shared by the sampler's tests."""
+
+import numpy as np
+import torch
+
+from lit_difrl import draws
+from lit_difrl.policy import PolicyConfig, load_policy
+from lit_difrl.policy.attention import block_causal_spans
+from lit_difrl.sampling import Request
+
+
+def load(folder, **settings):
+    policy = load_policy(PolicyConfig(str(folder), **settings))
+    # Sharper predictions, so that confidences fall on both sides of a threshold.
+    policy.model.model.norm.weight.data *= 3
+    return policy
+
+
+def random_requests(lengths, samples=1, seed=0):
+    """`samples` consecutive requests for a random prompt of each length."""
+    random = np.random.default_rng(seed)
+    prompts = [random.integers(0, 256, length).tolist() for length in lengths]
+    return [
+        Request(prompt, draws.key(seed, slot, index))
+        for slot, prompt in enumerate(prompts)
+        for index in range(samples)
+    ]
+
+
+def cache_gb(policy, tokens):
+    """The budget that holds this many tokens."""
+    layers = policy.model.model.layers
+    width = sum(2 * layer.self_attn.k_proj.out_features for layer in layers)
+    return tokens * width * policy.dtype.itemsize / 2**30
+
+
+def packed_spans(blocks, size=4, seed=0):
+    """A training row: for each sequence, its clean blocks and then some states of them."""
+    random, rows, first = np.random.default_rng(seed), [], 0
+    for count in blocks:
+        clean = np.zeros((count * size, 3, 2), np.int64)
+        clean[:, :1] = block_causal_spans(count * size, size, first)
+        rows.append(clean)
+        own = first + count * size
+        for block in np.sort(random.integers(0, count, count)):
+            middle, end = first + block * size // 2, first + block * size
+            rows.append(np.tile([[first, middle], [middle, end], [own, own + size]], (size, 1, 1)))
+            own += size
+        first = own
+    return np.concatenate(rows)
+
+
+def random_spans(tokens, seed):
+    """Overlapping and empty ranges in any order. Every token sees itself."""
+    random = np.random.default_rng(seed)
+    starts = random.integers(0, tokens, (tokens, 3))
+    ends = np.minimum(starts + random.integers(0, 9, starts.shape), tokens)
+    starts[:, 1], ends[:, 1] = np.arange(tokens), np.arange(tokens) + 1
+    return np.stack([starts, ends], axis=-1)
+
+
+def dense_mask(spans):
+    mask = torch.zeros(len(spans), len(spans), dtype=torch.bool)
+    for token, ranges in enumerate(spans):
+        for start, end in ranges:
+            mask[token, start:end] = True
+    return mask
+
+
+def dense_attention(spans, query, key, value, scale):
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) * scale
+    weights = scores.masked_fill(~dense_mask(spans).to(query.device), -torch.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, value)
+
+
+def random_heads(tokens, heads=4, key_heads=2, size=16):
+    """A query, a key and a value."""
+    generator = torch.Generator().manual_seed(tokens)
+    return [
+        torch.randn(tokens, n, size, generator=generator) for n in (heads, key_heads, key_heads)
+    ]
+
+
+def with_gradients(attend, inputs):
+    """The output, then the gradients of a fixed function of it."""
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    output = attend(*inputs)
+    return [output, *torch.autograd.grad(output.float().sin().sum(), inputs)]

@@ -1,0 +1,72 @@
+"""FlexAttention's mask and forward against dense attention. Its backward is in tests/gpu."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_block_mask, create_mask
+
+from lit_difrl.policy import flex
+from lit_difrl.policy.attention import TILE, block_causal_spans
+from lit_difrl.policy.fast_path import FastPath
+from tests.sampling.helpers import (
+    dense_attention,
+    dense_mask,
+    packed_spans,
+    random_heads,
+    random_spans,
+    with_gradients,
+)
+
+CPU = torch.device("cpu")
+ROWS = {
+    "short": packed_spans([2]),
+    "packed": packed_spans([3, 130, 17]),
+    "whole tiles": block_causal_spans(3 * TILE, 4),
+    "random": random_spans(300, 0),
+}
+
+
+@pytest.fixture(autouse=True)
+def untried(monkeypatch):
+    monkeypatch.setattr(flex, "FLEX", FastPath(flex.FLEX.name))
+
+
+def listed(counts, indices):
+    """Whether each tile is in the lists of a block mask."""
+    counts, indices = counts[0, 0], indices[0, 0].long()
+    used = torch.arange(len(indices)) < counts[:, None]
+    return torch.zeros_like(used).scatter(1, indices, used)
+
+
+@pytest.mark.parametrize("row", ROWS)
+def test_the_block_mask_equals_one_made_from_the_dense_mask(row):
+    mask, dense = flex.block_mask(ROWS[row], CPU), dense_mask(ROWS[row])
+    length = mask.shape[-1]
+    dense = F.pad(dense, (0, length - len(dense)) * 2)
+    expected = create_block_mask(lambda b, h, q, k: dense[q, k], 1, 1, length, length, "cpu")
+
+    assert torch.equal(create_mask(mask.mask_mod, 1, 1, length, length, "cpu")[0, 0], dense)
+    assert torch.equal(mask.to_dense(), expected.to_dense())
+    partly = listed(mask.kv_num_blocks, mask.kv_indices)
+    wholly = listed(mask.full_kv_num_blocks, mask.full_kv_indices)
+    assert not (wholly & partly).any()
+    assert not (wholly & ~listed(expected.full_kv_num_blocks, expected.full_kv_indices)).any()
+    assert wholly.any() == (row in ("packed", "whole tiles"))
+
+
+@pytest.mark.filterwarnings("error:compiling")
+def test_the_compiled_forward_equals_dense_attention():
+    for spans in ROWS["packed"], ROWS["random"], ROWS["short"]:
+        inputs = random_heads(len(spans))
+        actual = flex.FlexAttention(spans, CPU)(0, *inputs, 0.3)
+        expected = dense_attention(spans, *inputs, 0.3)
+        torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
+
+
+def test_with_no_backward_to_compile_it_warns_and_gives_the_same_gradients():
+    spans = ROWS["random"]
+    inputs, attend = random_heads(len(spans)), flex.FlexAttention(spans, CPU)
+    with pytest.warns(UserWarning, match="FlexAttention failed, so a slower path is used"):
+        actual = with_gradients(lambda *x: attend(0, *x, 0.3), inputs)
+    expected = with_gradients(lambda *x: dense_attention(spans, *x, 0.3), inputs)
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
