@@ -14,8 +14,9 @@ model:
     class_path: lit_difrl.schedules.Cosine
     init_args: {warmup_steps: 10, floor: 0.1}
 data:
-  train: [{source: gsm8k}]
+  # The `answer` column is the worked solution. It ends in "#### 18", so ask for no box.
+  train: [{source: gsm8k, columns: {response: answer}, template: "{question}"}]
   eval:
-    gsm8k: {source: gsm8k, limit: 256}
+    gsm8k: {source: gsm8k, columns: {response: answer}, template: "{question}", limit: 256}
   prompts_per_step: 64
 trainer: {max_epochs: 2, val_check_interval: 0.5, precision: bf16-mixed}
