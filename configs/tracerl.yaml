@@ -23,4 +23,4 @@ data:
     math500: {source: math500}
   prompts_per_step: 64
   max_prompt_tokens: 784
-trainer: {max_steps: 100, val_check_interval: 10, precision: bf16-mixed}
+trainer: {max_steps: 80, val_check_interval: 10, precision: bf16-mixed}

@@ -5,11 +5,12 @@ from torch import Tensor
 
 # Its probability is exactly 0, and unlike -inf it leaves 0 * log(0) finite.
 EXCLUDED = -1e9
+CPU_CHUNK, GPU_CHUNK = 2**23, 2**27
 
 
 def chunk_rows(weight: Tensor) -> int:
     """How many rows of logits to hold at once for the head `weight` [V, hidden]."""
-    elements = 2**27 if weight.is_cuda else 2**23
+    elements = GPU_CHUNK if weight.is_cuda else CPU_CHUNK
     return max(1, elements // weight.shape[0])
 
 

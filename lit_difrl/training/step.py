@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,6 +61,16 @@ class Step:
             values = values.detach().float().sum()
         self._sums[name] = self._sums.get(name, 0.0) + values
         self._counts[name] = self._counts.get(name, 0) + (1 if count is None else count)
+
+    @contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """Forget what is logged in the block if it raises, so that a retry is not counted twice."""
+        before = dict(self._sums), dict(self._counts)
+        try:
+            yield
+        except Exception:
+            self._sums, self._counts = before
+            raise
 
     def means(self) -> dict[str, float]:
         """Every logged metric. All ranks must call this."""

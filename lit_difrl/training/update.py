@@ -128,7 +128,8 @@ class Updater:
         """Accumulate one update's gradient, in smaller micro-batches if memory runs out."""
         while True:
             try:
-                return self._run(objective, share, step, probe)
+                with step.tentatively():
+                    return self._run(objective, share, step, probe)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
