@@ -57,10 +57,10 @@ class DiffusionRL(LightningModule):
         policy: PolicyConfig,
         objective: Objective | None = None,
         samples_per_prompt: int = 1,
-        rollout: Decoding = Decoding(),
+        rollout: Decoding = Decoding(),  # noqa: B008 (copied below)
         evaluation: dict[str, Decoding] | None = None,
-        update: UpdateConfig = UpdateConfig(),
-        engine: EngineConfig = EngineConfig(),
+        update: UpdateConfig = UpdateConfig(),  # noqa: B008
+        engine: EngineConfig = EngineConfig(),  # noqa: B008
         optimizer: OptimizerCallable = lambda p: torch.optim.AdamW(p, lr=1e-5, weight_decay=0.0),
         lr_schedule: LRSchedule | None = None,
     ) -> None:

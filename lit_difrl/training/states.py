@@ -91,14 +91,18 @@ class Blocks:
         when = self._round_in_block()
         row, start = np.nonzero(np.arange(when.shape[1]) * shrink <= when.max(1, keepdims=True))
         start = start[:, None] * shrink
+        # Rounds that came after the response's last token have nothing to score.
+        useful = ((when[row] >= start) & self._scorable[row]).any(1)
+        row, start = row[useful], start[useful]
         states = self._at_round(row, start)
         return states.scoring(states.scored & (when[row] < start + shrink)) if once else states
 
     def one_round(self) -> States:
         """For each block, one of the rounds in which a scored token was still masked."""
-        choices = np.where(self._scorable, self._round_in_block(), -1).max(1) + 1
-        start = (self._per_block("round") * choices).astype(np.int64)
-        return self._at_round(np.arange(len(start)), start[:, None])
+        when = self._round_in_block()
+        choices = np.where(self._scorable, when, -1).max(1) + 1
+        start = (self._per_block("round") * choices).astype(np.int64)[:, None]
+        return self._build(np.arange(len(start)), when >= start, when == start)
 
     def random(self, rate: tuple[float, float], coupled: bool = False) -> States:
         low, high = rate
@@ -122,10 +126,6 @@ class Blocks:
         rounds = np.array(self._trajectory.rounds)[self._places.clip(min=0)]
         return np.where(self._generated, rounds - rounds.min(1, keepdims=True), -1)
 
-    def _at_round(self, row: Indices, start: Indices) -> States:
-        when = self._round_in_block()[row]
-        return self._build(row, when >= start, when == start)
-
     def _per_block(self, purpose: str) -> NDArray[np.float64]:
         return draws.uniform(draws.key(self._key, purpose), self._numbers).astype(np.float64)
 
@@ -137,11 +137,13 @@ class Blocks:
         ranks = np.where(self._scorable, noise, 2).argsort(1, stable=True).argsort(1)
         return self._scorable & (ranks < counts[:, None])
 
-    def _build(self, row: Indices, masked: Flags, revealed: Flags | None = None) -> States:
+    def _build(
+        self, row: Indices, masked: Flags, revealed: Flags | None = None, due: Flags | bool = True
+    ) -> States:
         masked = masked | self._unknown[row]
         revealed = np.zeros_like(masked) if revealed is None else revealed
         states = States(self._numbers[row], masked, masked, revealed)
-        return states.scoring(masked & self._scorable[row])
+        return states.scoring(masked & self._scorable[row] & due)
 
 
 def state_checks(

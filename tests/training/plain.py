@@ -24,7 +24,9 @@ class Plain:
         clean = sample.trajectory.prompt_ids + sample.trajectory.token_ids
         for block, masked, scored in zip(states.blocks, states.masked, states.scored, strict=True):
             positions = range(block * self.size, (block + 1) * self.size)
-            state = [self.mask_id if m else clean[p] for p, m in zip(positions, masked, strict=True)]
+            state = [
+                self.mask_id if m else clean[p] for p, m in zip(positions, masked, strict=True)
+            ]
             logits = self._logits(clean[: positions[0]] + state, self.size)
             for position, wanted in zip(positions, scored, strict=True):
                 if wanted:
@@ -36,7 +38,9 @@ class Plain:
     @torch.no_grad()
     def next_token(self, sample, place):
         """As an autoregressive model, the logits for that token of the response."""
-        return self._logits(sample.trajectory.prompt_ids + sample.trajectory.token_ids[:place], 1)[-1]
+        return self._logits(sample.trajectory.prompt_ids + sample.trajectory.token_ids[:place], 1)[
+            -1
+        ]
 
     def gradients(self, loss):
         loss.backward()

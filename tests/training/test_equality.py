@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from lit_difrl.objectives import SFT, Distill, PolicyGradient
@@ -12,7 +12,7 @@ from tests.training import plain
 from tests.training.helpers import Bench, assert_same_gradients, graded, row
 from tests.training.plain import Plain
 
-quick = settings(max_examples=20, derandomize=True, deadline=None, database=None)
+quick = settings(max_examples=20, derandomize=True, deadline=None, phases=[Phase.generate])
 families = st.sampled_from(list(FAMILIES))
 policies = st.fixed_dictionaries(
     {
