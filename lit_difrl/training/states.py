@@ -90,12 +90,8 @@ class Blocks:
         """Every `shrink`-th round. With `once`, a token is scored only where it was last masked."""
         when = self._round_in_block()
         row, start = np.nonzero(np.arange(when.shape[1]) * shrink <= when.max(1, keepdims=True))
-        start = start[:, None] * shrink
-        # Rounds that came after the response's last token have nothing to score.
-        useful = ((when[row] >= start) & self._scorable[row]).any(1)
-        row, start = row[useful], start[useful]
-        states = self._at_round(row, start)
-        return states.scoring(states.scored & (when[row] < start + shrink)) if once else states
+        when, start = when[row], start[:, None] * shrink
+        return self._build(row, when >= start, when == start, not once or when < start + shrink)
 
     def one_round(self) -> States:
         """For each block, one of the rounds in which a scored token was still masked."""
