@@ -95,7 +95,7 @@ class DiffusionRL(LightningModule):
         call_hook(self, "on_rollout_end", samples)
 
         with self.phase("grade", step):
-            rollouts.grade(self.data, samples, training=True)
+            rollouts.grade(self.data, samples, training=True, poll=self.poll)
             samples = self.ranks.concatenate(samples)
         call_hook(self, "on_grading_end", samples)
 
@@ -184,10 +184,10 @@ class DiffusionRL(LightningModule):
     def open_engine(self, frozen: Frozen | None = None) -> Iterator[Engine]:
         """An engine on the current weights, or on a frozen model. All ranks must enter it."""
         with rollouts.whole_model(self.policy, self.backend, frozen) as model:
-            engine = Engine(model, self.engine, self._poll)
+            engine = Engine(model, self.engine, self.poll)
             yield engine
             self.work["forward"] += engine.forward_tokens
 
-    def _poll(self) -> None:
+    def poll(self) -> None:
         for watcher in self.watchers:
             watcher()

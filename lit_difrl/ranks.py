@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from lit_difrl.errors import Interrupted
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -39,7 +41,13 @@ class Ranks:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self._group)
+        if any(isinstance(given, Interrupted) for given in values):
+            raise Interrupted
         return values
+
+    def abandon(self) -> None:
+        """Raise `Interrupted` on every rank. It stands in for the exchange the others make next."""
+        self.gather(Interrupted())
 
     def concatenate(self, items: list[T]) -> list[T]:
         return [item for part in self.gather(items) for item in part]

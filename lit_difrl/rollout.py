@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -97,12 +97,15 @@ def reference(
     return Sample(job.row, job.slot, job.index, trajectory, origin=job.origin)
 
 
-def grade(data: DataModule, samples: Sequence[Sample], training: bool) -> None:
+def grade(
+    data: DataModule, samples: Sequence[Sample], training: bool, poll: Callable[[], None]
+) -> None:
     """Set the grade of every sampled response that has not been dropped."""
     wanted = [s for s in samples if s.origin == "rollout" and not s.dropped]
     trajectories = [s.trajectory for s in wanted]
     responses = [Response(t.text, t.truncated, t.length, t.round_count) for t in trajectories]
-    grades = data.grade([s.row for s in wanted], responses, training)
+    grades = data.grade([s.row for s in wanted], responses, training, poll)
+    poll()  # a stop signal may have ended the graders too, and spoilt these grades
     for graded, verdict in zip(wanted, grades, strict=True):
         graded.grade = verdict
 

@@ -135,7 +135,7 @@ class _Scoring:
         )
 
     def _grade(self, samples: list[Sample]) -> list[Grade]:
-        rollout.grade(self.module.data, samples, training=False)
+        rollout.grade(self.module.data, samples, training=False, poll=self.module.poll)
         return [sample.grade for sample in samples]
 
 

@@ -15,10 +15,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loops import _FitLoop
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 
-from lit_difrl.errors import require
+from lit_difrl.errors import Interrupted, require
+from lit_difrl.hooks import call_hook
 from lit_difrl.training import saved_state
+from lit_difrl.training.checkpoint_files import CheckpointReader
 
 if TYPE_CHECKING:
     from lit_difrl.module import DiffusionRL
@@ -35,6 +38,15 @@ class _Loop(_FitLoop):
     @property
     def skip(self) -> bool:
         return False
+
+    def run(self) -> None:
+        """All ranks are interrupted together, with the weights of a whole step, so can save."""
+        try:
+            super().run()
+        except Interrupted as cause:
+            self.trainer.training = True
+            module: Any = self.trainer.lightning_module
+            call_hook(module.train(), "on_interruption", cause)
 
 
 def seed() -> int:
@@ -56,6 +68,8 @@ def prepare(trainer: Trainer, stage: str) -> None:
     """Restate the trainer's limits and intervals in steps."""
     trainer.num_sanity_val_steps = 0
     trainer.validate_loop.inference_mode = False
+    if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+        trainer.strategy.checkpoint_io = CheckpointReader()
     if stage != "fit":
         return
     stream = trainer.datamodule.stream  # type: ignore[attr-defined]
@@ -124,7 +138,7 @@ def save(module: DiffusionRL, checkpoint: dict[str, Any]) -> None:
 
 
 def restore(module: DiffusionRL, checkpoint: dict[str, Any]) -> None:
-    saved_state.apply(module, checkpoint)
+    saved_state.apply(module, checkpoint, seed())
     # Lightning's own loop state would replay or skip an evaluation, by where the save fell.
     checkpoint.pop("loops", None)
     step, epoch_loop = checkpoint["global_step"], module.trainer.fit_loop.epoch_loop

@@ -1,0 +1,213 @@
+"""Saves the run's state, and the models that it makes."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from lit_difrl.errors import UserError, require
+from lit_difrl.policy import save_policy
+from lit_difrl.runs import folder as folders
+from lit_difrl.training import checkpoint_files, loop, saved_state
+from lit_difrl.types import Batch
+
+if TYPE_CHECKING:
+    from lit_difrl.evaluation import EvaluationResult
+    from lit_difrl.module import DiffusionRL
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+"""Of best.json, final.json and snapshot.json."""
+
+
+class Checkpoints(Checkpoint):
+    """Writes `checkpoints/`, `best/` and `final/`. A run that ends or is stopped always saves.
+
+    Args:
+        every_n_steps: Save a checkpoint after every n-th step. null: after each evaluation.
+        every_n_minutes: Also save after a step that ends this long after the last save.
+        every_epoch: Also save after each pass over the training data.
+        keep: How many of the newest checkpoints to keep. null: all.
+        snapshot_every_n_steps: Keep the model alone after every n-th step, as a Hugging Face
+            folder in `snapshots/`. These are never removed.
+    """
+
+    def __init__(
+        self,
+        every_n_steps: int | None = None,
+        every_n_minutes: float | None = 30.0,
+        every_epoch: bool = False,
+        keep: int | None = 2,
+        snapshot_every_n_steps: int | None = None,
+    ) -> None:
+        self.every_n_steps, self.every_n_minutes = every_n_steps, every_n_minutes
+        self.every_epoch, self.keep = every_epoch, keep
+        self.snapshot_every_n_steps = snapshot_every_n_steps
+        require(
+            "checkpoints",
+            *(
+                (value is None or value > 0, f"{name} must be above 0, or null")
+                for name, value in vars(self).items()
+                if name != "every_epoch"
+            ),
+        )
+        self._due = False
+
+    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+        self._folder = Path(trainer.default_root_dir)
+        self._saved_step = trainer.global_step if saved_state.is_resume(trainer) else 0
+        self._saved_at = time.monotonic()
+        # From the disk, since best/ may be newer than the checkpoint.
+        self._best = module.ranks.gather(_read_record(self._folder / folders.BEST / "best.json"))[0]
+        if not trainer.ckpt_path and not self._best.get("step"):
+            self._best = {}
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: Any, outputs: Any, batch: Batch, index: int
+    ) -> None:
+        step, minutes = trainer.global_step, (time.monotonic() - self._saved_at) / 60
+        if _is_multiple(step, self.snapshot_every_n_steps):
+            snapshot = self._folder / folders.SNAPSHOTS / f"step-{step:06d}"
+            _save_model(module, snapshot, "snapshot.json", {"step": step})
+        late = module.ranks.gather(minutes >= (self.every_n_minutes or math.inf))[0]
+        ends_epoch = self.every_epoch and batch.ends_epoch
+        self._due = late or ends_epoch or _is_multiple(step, self.every_n_steps)
+        # An evaluation changes the callbacks' state, so it is part of its step.
+        if self._due and not module.ranks.gather(loop.evaluation_follows(trainer))[0]:
+            self._save(trainer, module)
+
+    def on_evaluation_end(
+        self, trainer: Trainer, module: DiffusionRL, result: EvaluationResult
+    ) -> None:
+        if trainer.state.fn != "fit" or result.monitored is None:
+            return
+        name, value, mode = result.monitored
+        sets = {eval_set.name: eval_set.fingerprint for eval_set in module.data.eval_sets}
+        basis = {"monitor": name, "mode": mode, "sets": sets, "decodings": list(module.evaluation)}
+        if not (math.isfinite(value) and self._improves(trainer, value, basis)):
+            return
+        self._best = {
+            "step": result.step,
+            "accuracy": result.metrics.get("eval/accuracy"),
+            "value": value,
+            **basis,
+            "scores": [
+                {"set": s.set, "decoding": s.decoding, **s.summary, "settings": s.settings}
+                for s in result.scores
+                if s.model == "policy"
+            ],
+        }
+        _save_model(module, self._folder / folders.BEST, "best.json", self._best)
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if trainer.state.fn == "fit" and (self._due or self.every_n_steps is None):
+            self._save(trainer, module)
+
+    def on_interruption(self, trainer: Trainer, module: DiffusionRL, cause: Exception) -> None:
+        self._save(trainer, module)
+
+    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+        self._save(trainer, module)
+        final, step = self._folder / folders.FINAL, trainer.global_step
+        written = module.ranks.gather(_read_record(final / "final.json").get("step"))[0]
+        if written != step or not saved_state.is_resume(trainer):
+            _save_model(module, final, "final.json", {"step": step})
+
+    def _improves(self, trainer: Trainer, value: float, basis: dict[str, Any]) -> bool:
+        """A tie goes to the later step."""
+        if not self._best:
+            return True
+        if any(self._best.get(name) != wanted for name, wanted in basis.items()):
+            if trainer.is_global_zero:
+                log.warning("The evaluation has changed since best/ was chosen, so it starts anew.")
+            return True
+        best = self._best["value"]
+        return value >= best if basis["mode"] == "max" else value <= best
+
+    def _save(self, trainer: Trainer, module: DiffusionRL) -> None:
+        step, self._due = trainer.global_step, False
+        if step == self._saved_step or trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
+        path = folders.checkpoint_path(self._folder, step)
+        draft = path.with_name(f".{path.name}.partial")
+        try:
+            with _on_all_ranks(module, path):
+                if trainer.is_global_zero:
+                    folders.remove(draft)
+                    draft.parent.mkdir(parents=True, exist_ok=True)
+            with _on_all_ranks(module, path):
+                checkpoint_files.write(trainer, draft)
+            with _on_all_ranks(module, path):
+                if trainer.is_global_zero:
+                    _discard(path)  # a damaged one, which a resume went around
+                    draft.rename(path)
+                    self._prune(step)
+        finally:
+            if trainer.is_global_zero:
+                folders.remove(draft)
+        self._saved_step, self._saved_at = step, time.monotonic()
+
+    def _prune(self, step: int) -> None:
+        if self.keep is not None:
+            paths = [path for n, path in folders.checkpoints(self._folder).items() if n <= step]
+            kept = list(filter(checkpoint_files.is_whole, paths))[-self.keep :]
+            for path in paths[: paths.index(kept[0])] if kept else ():
+                _discard(path)
+
+
+def _save_model(module: DiffusionRL, folder: Path, name: str, record: dict[str, Any]) -> None:
+    """All ranks gather the weights, and rank 0 writes them."""
+    trainer, weights = module.trainer, {}
+    if trainer.fast_dev_run:  # type: ignore[attr-defined]
+        return
+    for key, weight in module.policy.whole_weights(module.backend.gather):
+        if trainer.is_global_zero:
+            weights[key] = weight.to("cpu", copy=module.backend.sharded)
+    text = json.dumps({"version": FORMAT_VERSION, **record}, indent=2) + "\n"
+    with _on_all_ranks(module, folder):
+        if trainer.is_global_zero:
+            save_policy(module.policy, folder, weights, extra_files={name: text})
+
+
+@contextmanager
+def _on_all_ranks(module: DiffusionRL, path: Path) -> Iterator[None]:
+    """A write that fails on one rank ends them all, with one message."""
+    failures = []
+    try:
+        yield
+    except OSError as error:
+        failures.append(f"Cannot save {path}: {error.strerror or error}")
+    except UserError as error:
+        failures.append(str(error))
+    if failures := module.ranks.concatenate(failures):
+        raise UserError(
+            f"{failures[0].rstrip('.')}. What was saved before is whole: fix this, then resume "
+            "with --ckpt_path last."
+        )
+
+
+def _discard(path: Path) -> None:
+    """Out of sight first, so that a kill leaves no half of a folder under its name."""
+    if path.exists():
+        folders.remove(path.rename(path.with_name(f".{path.name}.discarded.partial")))
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _is_multiple(step: int, interval: int | None) -> bool:
+    return interval is not None and step % interval == 0

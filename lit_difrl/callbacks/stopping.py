@@ -1,0 +1,162 @@
+"""Ends a run before its last step: by a rule, by the clock or on a signal."""
+
+from __future__ import annotations
+
+import logging
+import math
+import signal
+import time
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Callback, Trainer
+
+from lit_difrl.errors import require
+from lit_difrl.runs.signals import Signals
+from lit_difrl.training import saved_state
+
+if TYPE_CHECKING:
+    from lit_difrl.evaluation import EvaluationResult
+    from lit_difrl.module import DiffusionRL
+
+log = logging.getLogger(__name__)
+
+
+class Stopping(Callback):
+    """Stops early. SIGTERM, SIGUSR1 and Ctrl-C abandon a rollout and keep the last whole step.
+
+    Args:
+        at_step: Finish after this step, with schedules that still span the whole run.
+        patience: Finish after this many evaluations in a row that do not improve on the best
+            value of `evaluation.monitor`.
+        min_delta: The least gain that counts as an improvement.
+        wall_time_hours: The job's time limit, counted anew in each job. The run stops as it
+            does on a signal, `margin_minutes` before the limit.
+        margin_minutes: Time enough to start the job, finish an update and save a checkpoint.
+    """
+
+    def __init__(
+        self,
+        at_step: int | None = None,
+        patience: int | None = None,
+        min_delta: float = 0.0,
+        wall_time_hours: float | None = None,
+        margin_minutes: float = 10.0,
+    ) -> None:
+        minutes = math.inf if wall_time_hours is None else 60 * wall_time_hours
+        require(
+            "stopping",
+            (at_step is None or at_step >= 1, "at_step must be at least 1"),
+            (patience is None or patience >= 1, "patience must be at least 1"),
+            (min_delta >= 0, "min_delta must not be negative"),
+            (margin_minutes >= 0, "margin_minutes must not be negative"),
+            (
+                minutes > margin_minutes,
+                f"wall_time_hours must be longer than margin_minutes ({margin_minutes:g})",
+            ),
+        )
+        self.at_step, self.patience, self.min_delta = at_step, patience, min_delta
+        self.signal: signal.Signals | None = None
+        """The signal that stopped the run, the same on every rank."""
+        self.signals: Signals | None = None
+        self._deadline = time.monotonic() + 60 * (minutes - margin_minutes)
+        self._record: dict[str, Any] = {}
+
+    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
+        if stage != "fit":
+            return
+        evaluates = bool(module.data.eval_sets and trainer.limit_val_batches)
+        require("stopping", (self.patience is None or evaluates, "patience needs a data.eval set"))
+        self._module, self.signal, self.signals = module, None, Signals(trainer)
+        # The others end a job that is still loading, which has nothing to save.
+        self.signals.listen(self.signals.requeue_signal)
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        assert self.signals is not None
+        self.signals.listen(signal.SIGTERM, signal.SIGINT, self.signals.requeue_signal)
+        module.watchers.append(self._watch)
+        if not saved_state.is_resume(trainer):
+            self._record = {}
+        self._apply_rules(trainer)
+
+    def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        self._agree(module)
+
+    def on_grading_end(self, trainer: Trainer, module: DiffusionRL, samples: object) -> None:
+        self._agree(module)
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        self._apply_rules(trainer)
+
+    def on_validation_start(self, trainer: Trainer, module: Any) -> None:
+        if trainer.state.fn == "fit":
+            self._agree(module)
+
+    def on_evaluation_end(
+        self, trainer: Trainer, module: DiffusionRL, result: EvaluationResult
+    ) -> None:
+        if trainer.state.fn != "fit" or result.monitored is None:
+            return
+        (name, value, mode), record = result.monitored, self._record
+        if record.get("monitor") != name or _gain(record["best"], value, mode) > self.min_delta:
+            record |= {"monitor": name, "best": float(value), "waited": 0}
+        elif result.step > record["step"]:
+            record["waited"] += 1
+        record["step"] = result.step
+        self._apply_rules(trainer)
+
+    def on_interruption(self, trainer: Trainer, module: DiffusionRL, cause: Exception) -> None:
+        assert self.signals is not None
+        heard = [number for number in module.ranks.gather(self.signals.received) if number]
+        requeue = self.signals.requeue_signal
+        self.signal = requeue if requeue in heard else next(iter(heard), None)
+        if trainer.is_global_zero:
+            reason = f"on {self.signal.name}" if self.signal else "before stopping.wall_time_hours"
+            log.warning("Stopping %s, and keeping step %d.", reason, trainer.global_step)
+
+    def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:
+        if self._watch in module.watchers:
+            module.watchers.remove(self._watch)
+        if self.signals:
+            self.signals.restore()
+
+    def on_exception(self, trainer: Trainer, module: Any, error: BaseException) -> None:
+        if self.signals:
+            self.signals.restore()
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._record)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._record = dict(state_dict)
+
+    def _apply_rules(self, trainer: Trainer) -> None:
+        step, waited = trainer.global_step, self._record.get("waited", 0)
+        if trainer.should_stop or step == trainer.max_steps:
+            return
+        if self.at_step is not None and step >= self.at_step:
+            reason, option = f"stopping.at_step is {self.at_step}", "at_step"
+        elif self.patience is not None and waited >= self.patience:
+            reason = f"{self._record['monitor']} has not improved in {waited} evaluations"
+            option = "patience"
+        else:
+            return
+        trainer.should_stop = True
+        if trainer.is_global_zero:
+            message = "Stopping at step %d: %s. To go on, resume with --stopping.%s null."
+            log.warning(message, step, reason, option)
+
+    def _watch(self) -> None:
+        """Only while the weights are those of a whole step."""
+        wanted = (self.signals and self.signals.received) or time.monotonic() > self._deadline
+        if wanted and self._module.current_phase != "update":
+            self._module.ranks.abandon()
+
+    def _agree(self, module: DiffusionRL) -> None:
+        self._watch()
+        module.ranks.gather(None)
+
+
+def _gain(best: float, value: float, mode: str) -> float:
+    if math.isnan(best):
+        return math.inf
+    return value - best if mode == "max" else best - value

@@ -1,0 +1,107 @@
+"""The LightningCLI that `fit` and `validate` share: one config serves both."""
+
+from __future__ import annotations
+
+import glob
+import os
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from lit_difrl import callbacks
+from lit_difrl.cli.parser import Parser, find_configs
+from lit_difrl.data.datamodule import DataModule
+from lit_difrl.errors import UserError
+from lit_difrl.module import DiffusionRL
+from lit_difrl.training.strategy import adopt_lightning_names
+
+BEFORE_USERS = ("Wandb", "TensorBoard", "Schedules", "Cost", "Evaluation", "Samples")
+AFTER_USERS = ("Checkpoints", "Stopping", "Report", "Progress")
+"""The built-in callbacks, in order. Each is a group of the config, under its name in lower case."""
+
+_TRAINER_DEFAULTS = {"enable_model_summary": False, "log_every_n_steps": 1}
+
+
+class Command(LightningCLI):
+    """Parses the arguments and builds the module, the data and the trainer."""
+
+    name: str
+    description: str
+    ckpt_path_help: str
+
+    def __init__(self, argv: list[str]) -> None:
+        arguments, self.config_files = find_configs(argv)
+        adopt_lightning_names()
+        super().__init__(
+            DiffusionRL,
+            DataModule,
+            save_config_callback=None,
+            trainer_defaults=_TRAINER_DEFAULTS,
+            seed_everything_default=0,
+            parser_class=Parser,
+            parser_kwargs={
+                "prog": f"lit-difrl {self.name}",
+                "usage": "%(prog)s --config CONFIG [--config OVERLAY] [--dotted.key VALUE]",
+                "description": self.description,
+                "dump_header": None,
+            },
+            args=arguments,
+            run=False,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--ckpt_path", type=str | None, help=self.ckpt_path_help)
+        for name in (*BEFORE_USERS, *AFTER_USERS):
+            parser.add_lightning_class_args(getattr(callbacks, name), name.lower())
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(args)
+        self.config.model.policy.name = _newest_match(self.config.model.policy.name)
+
+    @property
+    def given_folder(self) -> Path | None:
+        given = self.config.trainer.default_root_dir
+        return Path(os.path.abspath(Path(given).expanduser())) if given else None
+
+    def built_in(self, *names: str) -> list[Callback]:
+        settings = self.config_init.trainer
+        omitted = {
+            "Checkpoints": settings.enable_checkpointing is False,
+            "Progress": settings.enable_progress_bar is False
+            or any(isinstance(callback, ProgressBar) for callback in self.users("callbacks")),
+        }
+        return [self.config_init[name.lower()] for name in names if not omitted.get(name)]
+
+    def users(self, key: str) -> list[Any]:
+        """The user's own `callbacks` or `logger`."""
+        given = self.config_init.trainer[key]
+        if given is None or isinstance(given, bool):
+            return []
+        return list(given) if isinstance(given, list | tuple) else [given]
+
+    def build_trainer(self, **overrides: Any) -> Trainer:
+        settings = {**self.config_init.trainer, **overrides}
+        if settings["max_epochs"] is None:  # Lightning would stop after 1000
+            settings["max_epochs"] = -1
+        try:
+            return Trainer(**settings)
+        except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
+            raise UserError(f"trainer: {str(error).removeprefix('trainer: ')}") from error
+
+
+def _newest_match(name: str) -> str:
+    if "*" not in name:
+        return name
+    pattern = "*".join(map(glob.escape, os.path.expanduser(name).split("*")))
+    if not (matches := glob.glob(pattern)):
+        raise UserError(
+            f"model.policy.name: no folder matches {name}. Train that model first, or give "
+            "--model.policy.name FOLDER."
+        )
+    return max(matches, key=os.path.getmtime)

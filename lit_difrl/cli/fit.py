@@ -1,0 +1,72 @@
+"""`lit-difrl fit`: start, resume or fork a run."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningArgumentParser
+
+from lit_difrl.callbacks.run_folder import RunFolder
+from lit_difrl.cli.command import AFTER_USERS, BEFORE_USERS, Command
+from lit_difrl.cli.messages import plain_messages
+from lit_difrl.runs import folder as folders
+from lit_difrl.runs.metrics import MetricsFile
+from lit_difrl.runs.signals import requeue
+
+log = logging.getLogger(__name__)
+
+
+def main(argv: list[str]) -> None:
+    with plain_messages():
+        Fit(argv).run()
+
+
+class Fit(Command):
+    name = "fit"
+    description = "Train a block-diffusion model: distillation, RL, SFT or DPO."
+    ckpt_path_help = (
+        "`last` resumes the run in trainer.default_root_dir, or starts it if it has no checkpoint. "
+        "A checkpoint of another run forks that run."
+    )
+
+    def instantiate_trainer(self, **_: object) -> Trainer:
+        given, asked = self.given_folder, self.config.ckpt_path
+        self.start = folders.starting_checkpoint(asked, given)
+        folder = given or folders.new_folder_name(next(iter(self.config_files), None))
+        metrics = MetricsFile(folder)
+        self.run_folder = RunFolder(metrics, not given, self.start, asked == "last", self._dump)
+        chosen = [*self.built_in(*BEFORE_USERS), *self.users("callbacks")]
+        chosen += self.built_in(*AFTER_USERS)
+        return self.build_trainer(
+            default_root_dir=folder,
+            logger=[metrics, *self.users("logger")],
+            callbacks=[self.run_folder, *chosen],
+        )
+
+    def run(self) -> None:
+        try:
+            self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=self.start)
+        finally:
+            self.run_folder.release()
+        # The others exit 0, or Lightning would kill rank 0 while it writes its last lines.
+        if self.trainer.is_global_zero:
+            self._answer_signal()
+
+    def _answer_signal(self) -> None:
+        stopping = self.config_init.stopping
+        if stopping.signal is None:
+            return
+        if stopping.signals.requeues and stopping.signal == stopping.signals.requeue_signal:
+            if self.config.ckpt_path != "last":
+                log.warning("The job is not requeued: only with --ckpt_path last would it resume.")
+            elif requeue():
+                return
+        raise SystemExit(128 + stopping.signal)
+
+    def _dump(self, folder: Path) -> str:
+        config = self.config.clone()
+        config.trainer.default_root_dir = str(folder)
+        del config["ckpt_path"]
+        return folders.CONFIG_HEADER + self.parser.dump(config, skip_none=False)

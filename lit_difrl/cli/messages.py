@@ -1,0 +1,66 @@
+"""What `fit` and `validate` print: our own messages, and only those of Lightning's that apply."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any, TextIO
+
+from lit_difrl.report.text import printable
+
+_NOT_APPLICABLE = (
+    r"`isinstance\(treespec, LeafSpec\)` is deprecated",
+    r"The `srun` command is available on your system",
+    r"Found \d+ module\(s\) in eval mode",
+)
+
+
+@contextmanager
+def plain_messages() -> Iterator[None]:
+    ours, handler = logging.getLogger("lit_difrl"), _Handler()
+    levels = {
+        "lit_difrl": logging.INFO,
+        "lightning.pytorch": logging.WARNING,
+        "lightning.fabric": logging.WARNING,
+    }
+    with ExitStack() as stack:
+        for name, level in levels.items():
+            logger = logging.getLogger(name)
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(level)
+        ours.addHandler(handler)
+        stack.callback(ours.removeHandler, handler)
+        stack.enter_context(warnings.catch_warnings())
+        for message in _NOT_APPLICABLE:
+            warnings.filterwarnings("ignore", message)
+        stack.enter_context(redirect_stdout(_Forgiving(sys.stdout)))  # type: ignore[type-var]
+        stack.enter_context(redirect_stderr(_Forgiving(sys.stderr)))  # type: ignore[type-var]
+        yield
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, because the live display replaces it.
+        print(printable(self.format(record)), file=sys.stderr, flush=True)
+
+
+class _Forgiving:
+    """A stream that drops what it cannot write: a full disk or a closed pipe ends no run."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

@@ -1,0 +1,1 @@
+"""A run's folder: what is where, its lock and its metrics."""

@@ -1,0 +1,66 @@
+"""Hears the signals that ask a job to stop, and asks SLURM to run it again."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import subprocess
+import threading
+from contextlib import suppress
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+log = logging.getLogger(__name__)
+
+
+class Signals:
+    """Only notes a signal. Lightning's handlers save, or call a collective, in mid-step."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.received: signal.Signals | None = None
+        environment = trainer._accelerator_connector.cluster_environment
+        slurm = environment if isinstance(environment, SLURMEnvironment) else None
+        self.requeues = bool(slurm and slurm.auto_requeue)
+        self.requeue_signal = (slurm and slurm.requeue_signal) or signal.SIGUSR1
+        self._launcher: Any = trainer.strategy.launcher
+        self._before: dict[signal.Signals, Any] = {}
+        self._interrupted = False
+
+    def listen(self, *signals: signal.Signals) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in signals:
+                self._before.setdefault(number, signal.signal(number, self._note))
+
+    def restore(self) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._before = {}
+
+    def _note(self, number: int, frame: object) -> None:
+        if number == signal.SIGINT:
+            if self._interrupted:
+                raise KeyboardInterrupt
+            self._interrupted = True
+            with suppress(OSError):  # `print` must not be entered again from a handler
+                os.write(2, b"\nStopping. Press Ctrl-C again to quit without saving.\n")
+        if self.received is None or number == self.requeue_signal:
+            self.received = signal.Signals(number)
+            if self._launcher:  # the ranks that this process started
+                self._launcher.kill(signal.SIGTERM)
+
+
+def requeue() -> bool:
+    """Whether SLURM took the job back into its queue."""
+    job = os.environ.get("SLURM_JOB_ID", "")
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True, timeout=60)
+    except (OSError, subprocess.SubprocessError) as error:
+        log.warning("Job %s was not requeued, so submit it again: %s", job, error)
+        return False
+    log.info("Job %s is requeued.", job)
+    return True
