@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lit_difrl.errors import UserError
 from lit_difrl.report.commands import short_path
-from lit_difrl.report.page import write_report
+from lit_difrl.report.page import is_report, write_report
 from lit_difrl.report.text import printable
 
 
@@ -25,9 +25,10 @@ def main(argv: list[str]) -> None:
     )
     args = parser.parse_args(argv)
     folders = [_run_folder(given.expanduser()) for given in args.runs]
-    page = args.out or (folders[0] if len(folders) == 1 else Path()) / "report.html"
-    if page.suffix.lower() not in (".html", ".htm") and page.exists():
-        raise UserError(f"--out {page} exists and is not a page. Give a name that ends in .html.")
+    usual = (folders[0] if len(folders) == 1 else Path()) / "report.html"
+    page = (args.out or usual).expanduser()
+    if page.exists() and not is_report(page):
+        raise UserError(f"{page} exists, and is not a lit-difrl report. Choose a name with --out.")
     try:
         write_report(folders, page)
     except (OSError, csv.Error) as error:

@@ -66,7 +66,7 @@ def _excerpts(path: Path) -> Iterator[tuple[str, Excerpt]]:
                 elif line["index"] == 0:
                     reference = " (reference model)" * (line["model"] == "reference")
                     yield f"{line['set']} / {line['decoding']}{reference}", _excerpt(line)
-            except (ValueError, KeyError, TypeError):
+            except (ValueError, KeyError, TypeError, ZeroDivisionError):
                 continue  # A damaged line costs only itself.
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import os
 from functools import cache
 from pathlib import Path
 
@@ -27,6 +28,15 @@ def write_report(folders: list[Path], page: Path) -> None:
         for name, steps in read_excerpts(run.folder).items()
     ]
     write_whole(page, [_template().render(runs=runs, charts=sections(runs), samples=samples)])
+
+
+def is_report(page: Path) -> bool:
+    """Whether the file is a report, or empty, so that replacing it loses nothing."""
+    if not (page.is_file() and os.access(page, os.R_OK)):
+        return False
+    with page.open("rb") as file:
+        start = file.read(1024)
+    return not start or b'content="lit-difrl report' in start
 
 
 @cache

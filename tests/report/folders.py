@@ -1,0 +1,71 @@
+"""Run folders with chosen contents. Their sample lines come from the code that a run uses."""
+
+import csv
+from functools import cache
+
+from lit_difrl.evaluation import SetScore
+from lit_difrl.evaluation.records import json_line, score_records
+from lit_difrl.report.files import samples_path, write_whole
+from lit_difrl.types import Grade, Row, Sample, Trajectory
+from tests.tiny import tiny_tokenizer
+
+tokenizer = cache(tiny_tokenizer)
+
+
+def write_metrics(folder, metrics):
+    """`metrics` holds each name's values by step."""
+    folder.mkdir(parents=True, exist_ok=True)
+    steps = sorted({step for values in metrics.values() for step in values})
+    with (folder / "metrics.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(
+            [["step", *metrics], *([s, *(v.get(s, "") for v in metrics.values())] for s in steps)]
+        )
+    return folder
+
+
+def sample(response, rounds=None, prompt="Who?", correct=True, answer="Lee", prompt_tokens=8):
+    ids = tokenizer().encode(response)
+    rounds = rounds or list(range(len(ids)))
+    trajectory = Trajectory([0] * prompt_tokens, ids, rounds, [], len(ids), "stop_token", response)
+    row = Row(prompt, [{"role": "user", "content": prompt}], answer=answer)
+    return Sample(row, 0, 0, trajectory, Grade(float(correct), correct, answer))
+
+
+def write_samples(folder, step, by_decoding, set_name="lookup"):
+    scores = [
+        SetScore(set_name, decoding, {"block_size": 4}, "policy", {}, samples)
+        for decoding, samples in by_decoding.items()
+    ]
+    lines = [json_line(line) for score in scores for line in score_records(score, tokenizer())]
+    write_whole(samples_path(folder, "eval", step), lines)
+
+
+def finished_run(folder, accuracies=(0.0, 0.9, 0.8), gpus=8):
+    """Four steps, evaluated at 0, 2 and 4 under two decodings."""
+    steps, greedy = range(1, 5), dict(zip((0, 2, 4), accuracies, strict=True))
+    metrics = {
+        "train/loss": {step: 8 / step for step in steps},
+        "train/lr": {step: 1e-5 * step for step in steps},
+        "train/logprob_gap": dict.fromkeys(steps, 0.0),
+        "rollout/reward": {step: step / 5 for step in steps},
+        "schedule/rollout.temperature": {step: 1 / step for step in steps},
+        "time/rollout": dict.fromkeys(steps, 6.0),
+        "time/grade": dict.fromkeys(steps, 1.0),
+        "time/update": dict.fromkeys(steps, 3.0),
+        "cost/gpu_hours": {step: gpus * step / 4 for step in steps},
+        "cost/device_hours": {step: max(1, gpus) * step / 4 for step in steps},
+        "eval/accuracy": greedy,
+        "eval/lookup/greedy/accuracy": greedy,
+        "eval/lookup/greedy/tokens_per_round": dict.fromkeys(greedy, 1.0),
+        "eval/lookup/fast/accuracy": {step: value / 2 for step, value in greedy.items()},
+        "eval/lookup/fast/tokens_per_round": dict.fromkeys(greedy, 2.5),
+    }
+    write_metrics(folder, metrics)
+    write_samples(folder, 0, {"greedy": [sample("the the", correct=False)]})
+    last = {
+        # Two tokens finish the prompt's last block.
+        "greedy": [sample("abcdef", [1, 0, 2, 4, 2, 3], prompt_tokens=6)],
+        "fast": [sample("wxyz", [0, 0, 0, 0])],
+    }
+    write_samples(folder, 4, last)
+    return folder
