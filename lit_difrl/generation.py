@@ -1,10 +1,4 @@
-"""Generation from Python, with no Trainer.
-
-from lit_difrl.generation import load
-
-model = load("runs/quickstart/best")
-print(model.generate("How old is Lee?", temperature=0.0)[0].text)
-"""
+"""Generation from Python, with no Trainer."""
 
 from __future__ import annotations
 
@@ -22,8 +16,6 @@ from lit_difrl.policy import Policy, PolicyConfig, inspect_model, load_policy
 from lit_difrl.sampling import Decoding, Engine, EngineConfig, Request
 from lit_difrl.sampling.engine import Observer
 from lit_difrl.types import Row, Trajectory
-
-__all__ = ["Generator", "load"]
 
 Prompt = str | Sequence[dict[str, str]]
 """One user turn, or a chat of `{"role": ..., "content": ...}` turns."""

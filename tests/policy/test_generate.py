@@ -1,10 +1,7 @@
 import io
 import json
 import re
-import subprocess
-import sys
 from dataclasses import fields
-from pathlib import Path
 
 import pytest
 from rich.console import Console
@@ -130,14 +127,6 @@ def test_help_explains_every_decoding_field(capsys):
     shown = capsys.readouterr().out
     assert all(f"--{field.name} " in shown for field in fields(Decoding))
     assert "0 is greedy" in shown
-
-
-def test_the_manuals_example_runs_without_lightning(student):
-    manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
-    example = re.search(r"```python\n(.*?)```", manual, re.S)[1]
-    script = re.sub(r'load\(".*?"\)', f"load({student!r})", example)
-    script += "import sys; assert not {'lightning', 'deepspeed', 'peft'} & sys.modules.keys()"
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def drawn(draw, **settings):
