@@ -69,6 +69,8 @@ class Adapter(nn.Module):
 
     def factors(self, name: str) -> list[Tensor]:
         """The parameters that adapt the starting model's tensor `name`; none if it is untouched."""
+        if not self.enabled:
+            return []
         path, _, kind = name.rpartition(".")
         if path == "model.embed_tokens":
             return [self.mask_embedding]
