@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from copy import deepcopy
+from copy import copy, deepcopy
 from typing import Any
 
 import torch
@@ -89,7 +89,7 @@ class DiffusionRL(LightningModule):
         """Called before each denoising round. One may raise `Interrupted`."""
 
     def training_step(self, batch: Batch, batch_index: int) -> None:
-        step = self.begin_step(batch.step)
+        step, decoding = self.begin_step(batch.step), copy(self.rollout)
         with self.phase("rollout", step):
             samples = rollouts.roll_out(self, batch, step)
         call_hook(self, "on_rollout_end", samples)
@@ -105,7 +105,7 @@ class DiffusionRL(LightningModule):
                 call_hook(self, "on_update_end", update)
 
         loop.finish_step(self.trainer)
-        self.record(step.means() | rollout_metrics(samples, self.rollout) | {"train/lr": lr})
+        self.record(step.means() | rollout_metrics(samples, decoding) | {"train/lr": lr})
         self.record({"train/epoch": batch.epoch})
         if batch.ends_epoch:
             call_hook(self, "on_data_epoch_end", batch)

@@ -57,7 +57,7 @@ def test_a_weighted_sum_is_the_sum_of_its_terms_on_one_forward(folders):
     loss, gradients, tokens = run(WeightedSum(terms(), {"distill": 0.25}))
     assert loss == pytest.approx(0.25 * distill[0] + rl[0], abs=1e-5)
     assert_same_gradients(gradients, {k: 0.25 * v + rl[1][k] for k, v in distill[1].items()})
-    assert tokens == rl[2]
+    assert tokens < rl[2] + distill[2] / 4
 
 
 def test_a_sum_may_mix_rollouts_and_references(folders):

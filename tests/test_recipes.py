@@ -1,0 +1,121 @@
+"""One step of every recipe, with a tiny model and the bundled rows swapped in."""
+
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.runs import Run, lit_difrl
+
+ROOT = Path(__file__).parents[1]
+STACKS = [
+    "quickstart",
+    "quickstart_rl",
+    "opdlm",
+    "opdlm opdlm_1.7b lora",
+    "opdlm opdlm_4b",
+    "opdlm opdlm_8b opdlm_math opdlm_thinking",
+    "tracerl",
+    "tracerl tracerl_8b tracerl_code lora",
+    "tracerl tracerl_value lora",
+    "tracerl tracerl_value tracerl_process",
+    "tracerl continual",
+    "sft",
+    "dpo",
+    "dpo lora",
+]
+TESTED_ELSEWHERE = re.compile("deepspeed_.*|wandb|tensorboard|threshold_sweep")
+SAMPLES = {
+    "opdlm_train": "mixed",
+    "math_tracerl": "answers",
+    "math500": "math",
+    "primeintellect": "stdio",
+}
+COIN = {"class_path": f"{__name__}.coin"}
+
+
+def coin(response, row):
+    """A random model is never right, and RL needs rewards that differ."""
+    return sum(response.text.encode()) % 2 == 0
+
+
+def local(source, trained=False):
+    name = source["source"]
+    if "/" in name:
+        return {"source": "samples/preference", "limit": 2}
+    if not name.startswith("lookup"):
+        source = source | {"path": f"samples/{SAMPLES.get(name, name)}"}
+    return source | {"limit": 2} | ({"graders": [COIN]} if trained else {})
+
+
+def made_tiny(recipes, run):
+    """The overlay that leaves a recipe's method as it is."""
+    configs = [yaml.safe_load((ROOT / f"configs/{name}.yaml").read_text()) for name in recipes]
+    model, data = (
+        {k: v for c in configs for k, v in c.get(g, {}).items()} for g in ("model", "data")
+    )
+    short = {"max_new_tokens": 8}
+    overlay = {
+        "model": {
+            "policy": {"name": str(run.model)},
+            "rollout": short,
+            "evaluation": {name: how | short for name, how in model["evaluation"].items()},
+            "samples_per_prompt": min(6, model.get("samples_per_prompt", 1)),
+        },
+        "data": {
+            "train": [local(source, trained=True) for source in data["train"]],
+            "eval": {name: local(source) for name, source in data["eval"].items()},
+            "prompts_per_step": 2,
+            "grader_workers": 1,
+        },
+        "evaluation": {"before_training": False},
+        "report": {"enabled": False},
+        "trainer": {"max_steps": 1, "accelerator": "cpu", "default_root_dir": str(run.folder)},
+    }
+    if "stages" in data:
+        overlay["trainer"]["max_steps"] = -1
+        overlay["data"]["stages"] = [
+            stage | {"steps": 1, "train": [local(source, True) for source in stage["train"]]}
+            for stage in data["stages"]
+        ]
+    if any("schedules" in config for config in configs):
+        overlay["schedules"] = {"length": {"start": 4, "end": 8}}
+    if "tracerl_process" in recipes:
+        judge = {"model": str(run.model), "every": 7, "max_new_tokens": 2, "votes": 1}
+        overlay["model"]["objective"] = {"init_args": {"process_reward": {"init_args": judge}}}
+    if "tracerl" in recipes:
+        objective = overlay["model"].setdefault("objective", {"init_args": {}})
+        objective["init_args"]["truncated"] = "keep"  # a random model seldom stops
+    return overlay
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_one_step(stack, tmp_path):
+    run, recipes = Run(tmp_path), stack.split()
+    run.config.write_text(yaml.safe_dump(made_tiny(recipes, run), sort_keys=False))
+    code, output = lit_difrl("fit", *(f"--config={name}" for name in [*recipes, run.config]))
+    assert code == 0, output
+    assert run.column("train/grad_norm")[1] > 0
+    assert any(name.startswith("eval/") for row in run.rows() for name in row)
+    assert run.weights("final").keys() == run.weights(run.model).keys()
+
+
+def test_every_recipe_is_covered():
+    names = {path.stem for path in ROOT.glob("configs/*.yaml")}
+    covered = {name for stack in STACKS for name in stack.split()}
+    assert {name for name in names if not TESTED_ELSEWHERE.fullmatch(name)} == covered
+
+
+def test_the_manuals_own_objective_runs_from_its_yaml(tmp_path, monkeypatch):
+    manual = (ROOT / "docs/extending.md").read_text()
+    assert (ROOT / "examples/own_objective.py").read_text() in manual
+    (config,) = [
+        text for text in re.findall("```yaml\n(.*?)```", manual, re.S) if "BestOfN" in text
+    ]
+    (tmp_path / "own.yaml").write_text(config)
+    monkeypatch.chdir(ROOT)
+    run = Run(tmp_path, {"data.train": [{"source": "lookup", "graders": [COIN]}], "data.eval": {}})
+    run.fit("--config", tmp_path / "own.yaml", "--trainer.max_steps", 1)
+    assert 0 < run.column("train/imitated")[1] <= 4
+    assert run.column("train/grad_norm")[1] > 0
