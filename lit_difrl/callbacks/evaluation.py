@@ -110,10 +110,8 @@ class Evaluation(StepCallback):
         self._evaluated, self.stages = state_dict["evaluated"], StageMatrix(state_dict["stages"])
 
     def _prepare_decodings(self, module: Any) -> None:
-        decodings, needed = (
-            module.evaluation,
-            module.data.eval_sets and not module.objective.offline,
-        )
+        decodings = module.evaluation
+        needed = module.data.eval_sets and not module.objective.offline
         require(
             "model.evaluation",
             (bool(decodings) or not needed, "name a decoding, like {greedy: {temperature: 0}}"),

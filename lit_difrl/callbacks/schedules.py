@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import inspect
+import logging
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -80,16 +81,30 @@ class Schedules(Callback):
         for ramp in self.ramps.values():
             end = ramp.hold_steps + ramp.ramp_steps if ramp.ramp_steps else self._total_steps
             turns |= {ramp.hold_steps, end}
+        unscheduled = self._complaint(module)
         for step in sorted(turns):
             self._apply(step)
-            try:
-                for target in self._targets.values():
-                    target.check()
-                check_settings(module, "fit")
-            except UserError as error:
+            if (complaint := self._complaint(module)) is None:
+                continue
+            if complaint != unscheduled:
                 values = ", ".join(f"{name} {value:g}" for name, value in self._values.items())
                 where = f"at step {step}" if step else "at the start"
-                raise UserError(f"{error} (schedules give {values} {where})") from None
+                complaint += f" (schedules give {values} {where})"
+            raise UserError(complaint)
+
+    def _complaint(self, module: Any) -> str | None:
+        """What is wrong with the settings as they stand. The module gives any warnings, once."""
+        muted = logging.root.manager.disable
+        logging.disable(max(muted, logging.WARNING))
+        try:
+            for target in self._targets.values():
+                target.check()
+            check_settings(module, "fit")
+        except UserError as error:
+            return str(error)
+        finally:
+            logging.disable(muted)
+        return None
 
 
 @dataclass(frozen=True)
@@ -107,7 +122,10 @@ class _Target:
             value = int(value / self.multiple + 0.5 * (1 if value > 0 else -1)) * self.multiple
             if self.path == _SHORT_NAMES["length"]:
                 value = max(value, self.multiple)
-        setattr(self.owner, self.field, value)
+        if isinstance(self.owner, dict):
+            self.owner[self.field] = value
+        else:
+            setattr(self.owner, self.field, value)
         return value
 
     def check(self) -> None:
@@ -134,7 +152,12 @@ def _find(module: Any, name: str) -> _Target:
         value = members[part]
     kind = _number_type(owner, field, value)
     if kind is None:
-        raise UserError(f"schedules: {name!r} is not a number, so it cannot be scheduled")
+        raise UserError(f"schedules: {name!r} is not a setting that holds one number")
+    if field == "lr_scale":
+        raise UserError(
+            f"schedules: {name!r} is read once, when the optimizer is built. The learning rate "
+            "follows model.lr_schedule"
+        )
     multiple = 1 if kind == "int" else None
     if path == _SHORT_NAMES["length"]:
         config = module.policy_config
@@ -153,10 +176,12 @@ def _members(owner: Any) -> dict[str, Any]:
 
 def _number_type(owner: Any, field: str, value: Any) -> str | None:
     """By the annotation, because a float setting may hold 1 and an optional one None."""
-    if not hasattr(owner, field) or isinstance(value, bool):
+    if isinstance(value, bool) or not isinstance(value, int | float | None):
+        return None
+    if isinstance(owner, dict):
+        return None if value is None else "float"
+    if not hasattr(owner, field):
         return None
     parameter = inspect.signature(type(owner).__init__).parameters.get(field)
     declared = re.findall(r"\w+", str(parameter.annotation)) if parameter else []
-    if not isinstance(value, int | float | None):
-        return None
     return next((k for k in (*declared, type(value).__name__) if k in ("float", "int")), None)

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -49,18 +50,25 @@ class Journal:
         name, found = ranks.gather((name, found))[0]
         self.folder, self._tokenizer = self._root / name, policy.tokenizer
         self._path = self.folder / f"unfinished-{ranks.rank}.jsonl"
-        try:
+        with self.writing():
             self.folder.mkdir(parents=True, exist_ok=True)
             _cut_torn_line(self._path)
-        except OSError as error:
-            advice = "Choose another folder with --trainer.default_root_dir"
-            raise UserError(f"cannot write to {self.folder}: {error.strerror}. {advice}") from None
         return found
 
     def add(self, set_name: str, decoding: str, sample: Sample) -> None:
         record = {"set": set_name, "decoding": decoding} | sample_record(sample, self._tokenizer)
-        with self._path.open("a") as file:
+        with self.writing(), self._path.open("a") as file:
             file.write(json_line(record | {"trajectory": asdict(sample.trajectory)}))
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UserError(
+                f"cannot write to {self.folder}: {error.strerror}. Mend that and run the same "
+                "command to go on, or choose another folder with --trainer.default_root_dir"
+            ) from None
 
     def discard_unfinished(self) -> None:
         for path in self.folder.glob("unfinished-*.jsonl"):

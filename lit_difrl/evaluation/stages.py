@@ -9,8 +9,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from lit_difrl.evaluation.output import print_table, write_whole
 from lit_difrl.evaluation.result import EvaluationResult
+from lit_difrl.evaluation.table import print_table
+from lit_difrl.report.files import write_whole
 
 log = logging.getLogger(__name__)
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from lit_difrl.evaluation.output import print_table, write_whole
 from lit_difrl.evaluation.records import json_line, score_records
 from lit_difrl.evaluation.result import EvaluationResult, SetScore
 from lit_difrl.evaluation.summary import HELD_OUT
+from lit_difrl.evaluation.table import print_table
+from lit_difrl.report.files import write_whole
 from lit_difrl.report.text import printable
 
 if TYPE_CHECKING:
     from lit_difrl.module import DiffusionRL
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _ALWAYS = {
@@ -32,11 +36,13 @@ def report_validation(result: EvaluationResult, module: DiffusionRL, checkpoint:
     scores = [score for score in result.scores if score.model == "policy"]
     _print_scores(source, scores)
     _print_held_out(result, [eval_set.name for eval_set in module.data.eval_sets])
+    if result.metrics.get("eval/margin") == 0:
+        log.warning(
+            "Every margin is 0, because the reference is the model itself. Name the model that "
+            "training started from with --model.objective.init_args.reference, or give the "
+            "trained one with --ckpt_path."
+        )
 
-    for model, name in (("policy", "samples.jsonl"), ("reference", "reference_samples.jsonl")):
-        if own := [score for score in result.scores if score.model == model]:
-            records = (record for score in own for record in score_records(score, tokenizer))
-            write_whole(journal.folder / name, map(json_line, records))
     saved = {
         "version": FORMAT_VERSION,
         "model": source,
@@ -46,7 +52,12 @@ def report_validation(result: EvaluationResult, module: DiffusionRL, checkpoint:
         ],
         "metrics": result.metrics,
     }
-    write_whole(journal.folder / "results.json", [json.dumps(saved, indent=2), "\n"])
+    with journal.writing():
+        for model, name in (("policy", "samples.jsonl"), ("reference", "reference_samples.jsonl")):
+            if own := [score for score in result.scores if score.model == model]:
+                records = (record for score in own for record in score_records(score, tokenizer))
+                write_whole(journal.folder / name, map(json_line, records))
+        write_whole(journal.folder / "results.json", [json.dumps(saved, indent=2), "\n"])
     journal.discard_unfinished()
     print(printable(f"Scores: {journal.folder / 'results.json'}"))
     if scores:

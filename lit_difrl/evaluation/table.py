@@ -1,7 +1,6 @@
-"""Tables on the terminal, and files that appear whole or not at all."""
+"""Tables of figures on the terminal."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -22,11 +21,3 @@ def print_table(
         table.add_row(*(Text(printable(cell)) for cell in row))
     # Wider than any table, because a narrow terminal must not cut a figure short.
     Console(width=10_000).print(Text(f"\n{printable(title)}", "bold"), table, "", sep="\n")
-
-
-def write_whole(path: Path, parts: Iterable[str]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w") as file:
-        file.writelines(parts)
-    partial.replace(path)

@@ -1,0 +1,1 @@
+from tests.evaluation.conftest import lab, lab_model  # noqa: F401

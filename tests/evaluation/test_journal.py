@@ -1,0 +1,86 @@
+"""`validate` keeps its responses as they finish, and picks up after an interruption."""
+
+import pytest
+
+from lit_difrl.callbacks import Evaluation, StepCallback
+from lit_difrl.errors import Interrupted, UserError
+from lit_difrl.policy import PolicyConfig
+from lit_difrl.sampling import Decoding, EngineConfig
+from tests.evaluation.helpers import SAMPLED, read_lines
+from tests.tiny import tiny_model
+
+
+class Interrupt(StepCallback):
+    """Ends the evaluation once three responses are on the disk."""
+
+    def on_validation_start(self, trainer, module):
+        def watch():
+            if len(read_lines(module.evaluation_options.journal.folder / "unfinished-0.jsonl")) > 2:
+                raise Interrupted
+
+        module.watchers.append(watch)
+
+
+@pytest.fixture
+def validate(lab):
+    rows = lab.source(4, "even_bytes", samples_per_prompt=2)
+
+    def run(*callbacks, model=(), source=rows, **settings):
+        own = {"evaluation": {"sampled": SAMPLED}, "engine": EngineConfig(max_active=1)}
+        data = {"eval": {"a": source}}
+        return lab.validate(
+            Evaluation(), *callbacks, model=own | dict(model), data=data, **settings
+        )
+
+    return run
+
+
+def interrupted(validate, lab):
+    with pytest.raises(Interrupted):
+        validate(Interrupt())
+    (file,) = lab.folder.glob("run/validate/*/*")
+    return file
+
+
+def test_only_the_missing_responses_are_sampled_and_the_result_is_the_same(lab, validate):
+    whole = validate(default_root_dir=lab.folder / "whole")
+    file = interrupted(validate, lab)
+    lines = file.read_text().splitlines(keepends=True)
+    kept = sum(line["tokens"] for line in read_lines(file)[1:])
+    file.write_text("".join(["{damaged\n", *lines[1:], lines[0][:40]]))
+
+    resumed = validate()
+    assert resumed.module.work["sampled"] == whole.module.work["sampled"] - kept
+    assert sorted(path.name for path in file.parent.iterdir()) == ["results.json", "samples.jsonl"]
+    for path in file.parent.iterdir():
+        assert path.read_text() == next(lab.folder.glob(f"whole/*/*/{path.name}")).read_text()
+
+
+def test_other_weights_rows_or_settings_never_meet_those_responses(lab, validate):
+    file = interrupted(validate, lab)
+    changes = [
+        {"model": {"policy": PolicyConfig(str(tiny_model(lab.folder / "other", seed=1)))}},
+        {"model": {"policy": PolicyConfig(str(lab.model), shift=True)}},
+        {"model": {"evaluation": {"sampled": Decoding(4, 0.5, "static")}}},
+        {"source": lab.source(4, samples_per_prompt=2)},
+        {"seed": 1},
+    ]
+    for change in changes:
+        run = validate(**change)
+        assert run.module.work["sampled"] == run.results[0].metrics["eval/a/sampled/tokens"]
+    assert len(list(lab.folder.glob("run/validate/*/results.json"))) == len(changes)
+    assert len(read_lines(file)) == 3
+
+
+def test_a_failed_write_names_its_cause_and_loses_no_response(lab, validate):
+    blocked = interrupted(validate, lab).with_name("results.json")
+    blocked.mkdir()
+    with pytest.raises(UserError, match="cannot write to .*: Is a directory"):
+        validate()
+    blocked.rmdir()
+    assert validate().module.work["sampled"] == 0
+
+
+def test_nothing_to_validate_is_an_error(lab):
+    with pytest.raises(UserError, match="data.eval is empty"):
+        lab.validate(Evaluation())
