@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from jsonargparse import set_parsing_settings
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -36,6 +37,7 @@ class Command(LightningCLI):
     def __init__(self, argv: list[str]) -> None:
         arguments, self.config_files = find_configs(argv)
         adopt_lightning_names()
+        set_parsing_settings(docstring_parse_attribute_docstrings=True)
         super().__init__(
             DiffusionRL,
             DataModule,

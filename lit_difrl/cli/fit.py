@@ -5,11 +5,13 @@ from __future__ import annotations
 import logging
 from pathlib import Path
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_difrl.callbacks.run_folder import RunFolder
 from lit_difrl.cli.command import AFTER_USERS, BEFORE_USERS, Command
+from lit_difrl.cli.dry_run import ONE_CPU, DryRun
 from lit_difrl.cli.messages import plain_messages
 from lit_difrl.runs import folder as folders
 from lit_difrl.runs.metrics import MetricsFile
@@ -31,21 +33,44 @@ class Fit(Command):
         "A checkpoint of another run forks that run."
     )
 
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument(
+            "--dry-run",
+            "--dry_run",
+            action="store_true",
+            help="Fetch and check the models, data, graders and free disk space, then exit.",
+        )
+        super().add_arguments_to_parser(parser)
+
     def instantiate_trainer(self, **_: object) -> Trainer:
         given, asked = self.given_folder, self.config.ckpt_path
         self.start = folders.starting_checkpoint(asked, given)
         folder = given or folders.new_folder_name(next(iter(self.config_files), None))
+        callbacks = [*self.built_in(*BEFORE_USERS), *self.users("callbacks")]
+        callbacks += self.built_in(*AFTER_USERS)
+        if self.config.dry_run:
+            return self._dry_trainer(folder, callbacks)
         metrics = MetricsFile(folder)
         self.run_folder = RunFolder(metrics, not given, self.start, asked == "last", self._dump)
-        chosen = [*self.built_in(*BEFORE_USERS), *self.users("callbacks")]
-        chosen += self.built_in(*AFTER_USERS)
         return self.build_trainer(
             default_root_dir=folder,
             logger=[metrics, *self.users("logger")],
-            callbacks=[self.run_folder, *chosen],
+            callbacks=[self.run_folder, *callbacks],
+        )
+
+    def _dry_trainer(self, folder: Path, callbacks: list[Callback]) -> Trainer:
+        folders.require_free(folder, self.start, self.config.ckpt_path == "last")
+        self.dry_run, precision = DryRun(self.start), self.config.trainer.precision
+        return self.build_trainer(
+            **ONE_CPU,
+            precision="bf16-mixed" if precision == "bf16-true" else precision,
+            default_root_dir=folder,
+            callbacks=[self.dry_run, *(c for c in callbacks if not isinstance(c, ProgressBar))],
         )
 
     def run(self) -> None:
+        if self.config.dry_run:
+            return self.dry_run.run(self.trainer, self.model, self.datamodule)
         try:
             self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=self.start)
         finally:
@@ -68,5 +93,5 @@ class Fit(Command):
     def _dump(self, folder: Path) -> str:
         config = self.config.clone()
         config.trainer.default_root_dir = str(folder)
-        del config["ckpt_path"]
+        del config["ckpt_path"], config["dry_run"]
         return folders.CONFIG_HEADER + self.parser.dump(config, skip_none=False)

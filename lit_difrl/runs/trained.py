@@ -1,0 +1,45 @@
+"""The policy that a checkpoint holds, with no Trainer."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from lit_difrl.errors import UserError
+from lit_difrl.policy import Lora, Policy, PolicyConfig, load_policy
+from lit_difrl.policy.loading import require_matching_tensors
+from lit_difrl.runs.folder import find_checkpoint
+from lit_difrl.training import checkpoint_files, saved_state
+
+
+def load_trained(source: str, starting_model: str | None = None) -> tuple[Policy, Path]:
+    """The policy of a checkpoint, a run or a model folder, and the path that it came from."""
+    if ((folder := Path(source).expanduser()) / "config.json").is_file():
+        return load_policy(PolicyConfig(str(folder))), folder
+    path = find_checkpoint(source, Path() if source == "last" else None)
+    checkpoint = checkpoint_files.read(path, lazily=True)
+    settings = saved_state.read(checkpoint, path)["policy"] | {"gradient_checkpointing": False}
+    settings["lora"] = settings["lora"] and Lora(**settings["lora"])
+    if starting_model:
+        settings |= {"name": starting_model, "revision": None}
+    try:
+        policy = load_policy(PolicyConfig(**settings))
+    except UserError as error:
+        raise UserError(
+            f"{error} The run's starting model gives the architecture and the tokenizer. If it "
+            "has moved, give it as --model."
+        ) from error
+
+    own = policy.state_dict()
+    saved = {
+        name.removeprefix("policy."): weight
+        for name, weight in checkpoint["state_dict"].items()
+        if name.startswith("policy.")
+    }
+    require_matching_tensors(
+        str(path),
+        missing=own.keys() - saved.keys(),
+        unexpected=saved.keys() - own.keys(),
+        misshapen=[name for name in own.keys() & saved if own[name].shape != saved[name].shape],
+    )
+    policy.load_state_dict(saved)
+    return policy, path
