@@ -71,6 +71,15 @@ class Evaluation(StepCallback):
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self._interval = trainer.val_check_batch
+        last, total = module.data.stream.total_steps, module.total_steps
+        if last and total != last and trainer.is_global_zero:
+            log.warning(
+                "trainer.max_steps is %d, and data.stages end at step %d, so the run %s. Set it "
+                "to -1 to let the stages set the length.",
+                total,
+                last,
+                "stops short of that" if total < last else "goes on with the last stage's data",
+            )
 
     def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
         # Once, since a run is one epoch to Lightning, and after every callback has started.

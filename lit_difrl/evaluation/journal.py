@@ -40,7 +40,8 @@ class Journal:
 
     def open(self, policy: Policy, settings: Any, ranks: Ranks) -> dict[Place, Trajectory]:
         """Choose the folder, and give what earlier attempts finished. All ranks must call this."""
-        name, found = "", {}
+        name = ""
+        found: dict[Place, Trajectory] = {}
         if ranks.rank == 0:
             name = _fingerprint(policy, settings)
             for path in sorted((self._root / name).glob("unfinished-*.jsonl")):

@@ -44,3 +44,9 @@ def test_the_matrix_shows_forgetting_and_survives_a_resume(lab, capsys):
         file.unlink()
         assert fit(ckpt_path=path).has_weights_of(run)
         assert json.loads(file.read_text()) == saved
+
+
+def test_a_step_limit_that_cuts_the_stages_short_is_reported(lab, caplog):
+    data = {"stages": [Stage("only", [lab.source(2)], steps=2)]}
+    assert lab.fit(Evaluation(), data=data, max_steps=1).steps("train/loss") == [1]
+    assert "data.stages end at step 2, so the run stops short" in caplog.text
