@@ -15,6 +15,7 @@ _NOT_APPLICABLE = (
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
     r"The `srun` command is available on your system",
     r"Found \d+ module\(s\) in eval mode",
+    r"Total length of `_OneBatch` across ranks is zero",  # a run with no evaluation set
 )
 
 

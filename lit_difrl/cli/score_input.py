@@ -37,11 +37,14 @@ def read_entries(source: Source, warn: Callable[[str], None]) -> Iterator[Entry]
         pairs = _sample_rows(source)
     else:
         # Imported here because a samples file needs none of it.
-        from lit_difrl.data.loading import load_rows
+        from lit_difrl.data.loading import SKIP_HINT, load_rows
 
         if first and {"origin", "round_count"} <= first.fields.keys() and not source.graders:
             warn(f"{path} does not record its run's graders; name them with --grader")
-        rows = load_rows(source, need_prompt=False, warn=warn)
+        try:
+            rows = load_rows(source, need_prompt=False, warn=warn)
+        except UserError as error:  # `score` has no such setting: it grades every row or none.
+            raise UserError(str(error).removesuffix(SKIP_HINT)) from None
         pairs = zip(_records(source), rows, strict=True)
     mapped = (source.columns or {}).get("response")
     columns = [mapped] if isinstance(mapped, str) else ["response", "completion"]

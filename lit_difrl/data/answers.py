@@ -14,6 +14,7 @@ _COMMA_NUMBER = re.compile(r"[-+]?(\d+|\d{1,3}([. \u00a0\u202f]\d{3})+),\d+")
 _POINT_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")
 _LETTER = re.compile(r"\(?([A-Za-z])[).:]?")
 _LABEL = re.compile(r"\s*\(?([A-Za-z])\s?[).:]\s*")
+_MISSING = re.compile(r"n/a|nan|#(n/a|name\?|(div/0|value|ref|num|null)!)", re.IGNORECASE)
 _LISTED_OPTIONS = re.compile(r"(^|\s)\(?A[).:].*\s\(?B[).:]", re.DOTALL)
 
 
@@ -27,6 +28,13 @@ def as_text(value: Any) -> str:
         digits = format(Decimal(str(value)), "f")
         return digits.rstrip("0").rstrip(".") if "." in digits else digits
     return str(value)
+
+
+def is_missing(answer: Any) -> bool:
+    """Empty, or what people, pandas and spreadsheets write in place of a value."""
+    return is_blank(answer) or (
+        isinstance(answer, str) and bool(_MISSING.fullmatch(answer.strip()))
+    )
 
 
 def single(value: Any) -> Any:
@@ -80,7 +88,8 @@ def lists_options(question: str) -> bool:
 
 def read_choices(value: Any, field: str) -> tuple[list[str], list[str]]:
     """The options' texts, and the labels that the data set gives them, if it does."""
-    value, labels = unpack(value), []
+    value = unpack(value)
+    labels: list[Any] = []
     if isinstance(value, dict) and isinstance(value.get("text"), list):
         value, labels = value["text"], value.get("label") or []
     elif isinstance(value, dict):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lit_difrl.data.answers import as_text
-from lit_difrl.data.records import BadField, brief, unpack
+from lit_difrl.data.records import BadField, brief, keyword, unpack
 
 Turns = list[dict[str, str]]
 
@@ -42,11 +42,11 @@ def _turn(message: Any, field: str) -> dict[str, str]:
     content = message.get("content", message.get("value"))
     if isinstance(content, list) and all(_is_text_part(part) for part in content):
         content = "".join(part["text"] for part in content)
-    if str(role).lower() not in _ROLES:
+    if keyword(str(role)) not in _ROLES:
         raise BadField(field, f"has the role {brief(role)}; use system, user, assistant or tool")
     if not isinstance(content, str):
         raise BadField(field, f"has a message whose content is not text: {brief(content)}")
-    return {"role": _ROLES[role.lower()], "content": content}
+    return {"role": _ROLES[keyword(role)], "content": content}
 
 
 def _is_text_part(part: Any) -> bool:

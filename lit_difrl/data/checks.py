@@ -6,7 +6,7 @@ import numpy as np
 
 from lit_difrl.data import templates
 from lit_difrl.data.items import Gold
-from lit_difrl.data.records import brief
+from lit_difrl.data.records import brief, keyword
 from lit_difrl.data.rows import Rows
 from lit_difrl.data.source import Source
 from lit_difrl.errors import UserError
@@ -18,9 +18,9 @@ GOLD_ANSWERS_CHECKED = 2000
 def check_settings(rows: Rows, given: Source) -> Iterator[str]:
     """Settings that would otherwise do nothing, silently."""
     for domain in given.domains or {}:
-        if domain.lower() not in rows.domains:
+        if keyword(domain) not in rows.domains:
             yield f"no row has the domain {domain!r}; they have {rows.domains[:20]}"
-    expected = {"math", "code", "science", "chat", *map(str.lower, given.domains or ())}
+    expected = {"math", "code", "science", "chat", *map(keyword, given.domains or ())}
     if rows.source.domains and (odd := [d for d in rows.domains if d not in expected]):
         yield f"`domains` has no settings for the rows of the domains {odd[:20]}"
     known = {"question", "choices", *rows.table.summary.columns}

@@ -13,6 +13,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from lit_difrl.data import checks
 from lit_difrl.data.loading import load_rows
+from lit_difrl.data.records import keyword
 from lit_difrl.data.rows import Rows
 from lit_difrl.data.source import Source, Stage
 from lit_difrl.data.stream import Mixture, Order, Ordering, PromptStream
@@ -66,7 +67,7 @@ class DataModule(LightningDataModule):
         self.prompts_per_step = prompts_per_step
         self.max_prompt_tokens = max_prompt_tokens
         self.order, self.ordered_epochs = order, ordered_epochs
-        self.ungraded_domains = {domain.lower() for domain in ungraded_domains or ()}
+        self.ungraded_domains = {keyword(domain) for domain in ungraded_domains or ()}
         self.grader_workers = grader_workers
         self.eval_sets: list[EvalSet] = []
         self._stream: PromptStream | None = None
@@ -192,11 +193,14 @@ class DataModule(LightningDataModule):
     def _check_rows(self, fresh: list[Rows], evaluation: dict[str, Rows]) -> None:
         if specs := [spec for rows in fresh for spec in rows.grader_specs]:
             self._graders.check(specs)
-        if rank_zero_only.rank == 0:
-            notes = [note for rows in fresh for note in checks.check_gold(rows, self._graders)]
-            notes += checks.find_repeats(self._stream.sources if self._stream else [], evaluation)
-            for note in notes:
-                _warn(note)
+        self._warn_of_doubts(fresh, evaluation)
+
+    @rank_zero_only
+    def _warn_of_doubts(self, fresh: list[Rows], evaluation: dict[str, Rows]) -> None:
+        notes = [note for rows in fresh for note in checks.check_gold(rows, self._graders)]
+        notes += checks.find_repeats(self._stream.sources if self._stream else [], evaluation)
+        for note in notes:
+            _warn(note)
 
 
 class _Batches:

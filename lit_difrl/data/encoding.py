@@ -45,13 +45,12 @@ def _check_options(tokenizer: Any, options: dict[str, Any]) -> None:
     """transformers hands any keyword to the template, so a misspelt one would do nothing."""
     template = str(options.get("chat_template") or tokenizer.chat_template)
     for name in options:
-        if name not in template and name not in _parameters(type(tokenizer)):
+        if name not in template and name not in _parameters(tokenizer):
             _warn_once(f"chat_options: the chat template does not use {name!r}, so it does nothing")
 
 
-@cache
-def _parameters(tokenizer_type: Any) -> set[str]:
-    return set(inspect.signature(tokenizer_type.apply_chat_template).parameters)
+def _parameters(tokenizer: Any) -> set[str]:
+    return set(inspect.signature(tokenizer.apply_chat_template).parameters)
 
 
 @cache

@@ -56,7 +56,11 @@ def read_file(
             encoding = _encoding_of(head, encoding)
             start = head.decode(encoding, errors="replace").lstrip()
             if "\0" in start[:1024]:
-                raise UserError(f"{path} has NUL bytes, so it is neither text nor Parquet")
+                line = start.partition("\0")[0].count("\n") + 1
+                raise UserError(
+                    f"{path}, line {line}: found a NUL byte. If this is text, remove it; the only"
+                    " binary format that can be read is Parquet"
+                )
             text = cast(TextIO, io.TextIOWrapper(binary, encoding))
             if _is_json(path, start):
                 yield from read_json(text, str(path))

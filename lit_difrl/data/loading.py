@@ -17,6 +17,7 @@ from lit_difrl.errors import UserError
 
 log = logging.getLogger(__name__)
 
+SKIP_HINT = "\nMend the file, or set the source's `skip_bad_rows: true`."
 _PROBLEMS_SHOWN = 5
 _READING = (
     *("encoding", "decimal", "columns", "where", "limit", "domain"),
@@ -83,8 +84,7 @@ def _read(origin: Origin, need_prompt: bool, writer: TableWriter) -> Summary:
 
     listed = "\n".join([*problems, "... and more"] if bad > len(problems) else problems)
     if bad and not (kept and source.skip_bad_rows):
-        fix = "\nMend the file, or set the source's `skip_bad_rows: true`." if kept else ""
-        raise UserError(listed + fix)
+        raise UserError(listed + SKIP_HINT if kept else listed)
     columns = [fold(name) for name in names]
     if names and (missing := sorted(name for name in unseen if fold(name) not in columns)):
         raise UserError(f"{source.source} has no column {missing[0]!r}; it has {list(names)[:30]}")

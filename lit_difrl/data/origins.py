@@ -51,15 +51,16 @@ def locate(source: Source, default_split: str) -> Origin:
 
 
 def _open_local_copy(benchmark: Source, source: Source, default_split: str) -> Origin:
-    assert source.path is not None
-    path = Path(source.path).expanduser()
-    if not (path.exists() or _files(source.path)):
-        raise UserError(f"{source.source}: its local copy {source.path} does not exist")
+    copy = source.path
+    assert copy is not None
+    path = Path(copy).expanduser()
+    if not (path.exists() or _files(copy)):
+        raise UserError(f"{source.source}: its local copy {copy} does not exist")
     if not path.is_dir():
         benchmark = replace(benchmark, config=None, split=None, file=None)
         source = replace(source, split=None)
     benchmark = replace(benchmark, revision=None)
-    origin = _open(overlay(benchmark, replace(source, source=source.path)), default_split)
+    origin = _open(overlay(benchmark, replace(source, source=copy)), default_split)
     # A copy may be in another shape that we know, such as OPDLM's, where the mapping is no use.
     first = folded(next(origin.records(), Record({}, "")).fields)
     mapping = {

@@ -1,6 +1,7 @@
 """A record as its file holds it, the limits on one, and how its columns are found."""
 
 import re
+import unicodedata
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -36,6 +37,12 @@ class BadField(UserError):
 def fold(column: str) -> str:
     """The spelling by which columns are compared: `Ground-Truth Answer` is ground_truth_answer."""
     return re.sub(r"[\s-]+", "_", column.replace("\ufeff", "").strip()).lower()
+
+
+@lru_cache(maxsize=4096)
+def keyword(text: str) -> str:
+    """The spelling by which domains and roles are compared: ` Science.` is science."""
+    return unicodedata.normalize("NFKC", text).strip().removesuffix(".").lower()
 
 
 def folded(fields: dict[str, Any]) -> dict[str, Any]:

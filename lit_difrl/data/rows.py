@@ -10,7 +10,7 @@ from lit_difrl.data import templates
 from lit_difrl.data.answers import as_text
 from lit_difrl.data.chats import Turns
 from lit_difrl.data.items import Gold, Item, code_fields
-from lit_difrl.data.records import fold
+from lit_difrl.data.records import fold, keyword
 from lit_difrl.data.source import RowFormat, Source, given_settings, overlay, row_format
 from lit_difrl.data.table import Table
 from lit_difrl.rewards import GraderSpec
@@ -29,7 +29,7 @@ class Rows(Sequence[Row]):
         self.name, self.source, self.table = name, source, table
         self.domains = table.summary.domains
         shared = row_format(source)
-        own = {domain.lower(): form for domain, form in (source.domains or {}).items()}
+        own = {keyword(domain): form for domain, form in (source.domains or {}).items()}
         self.formats = {d: overlay(shared, own.get(d, RowFormat())) for d in self.domains}
         self._columns = frozenset(table.summary.columns)
         self._kind_of_row = table.index["domain"].astype(np.int64) * len(Gold) + table.index["gold"]

@@ -15,6 +15,7 @@ from lit_difrl.data.records import (
     find,
     fold,
     is_blank,
+    keyword,
 )
 from lit_difrl.data.source import Source
 from lit_difrl.errors import UserError
@@ -60,7 +61,7 @@ class ShapeReader:
         gold, answer, choices = (Gold.TESTS, None, None) if is_code else self._gold(record, fields)
         question = turns[-1]["content"] if turns else ""
         domain = self._get(fields, "domain")[1] or self._source.domain
-        domain = domain and answers.as_text(domain).strip().lower()
+        domain = domain and keyword(answers.as_text(domain))
         letter = answers.as_letter(answer) if answer and gold == Gold.ANSWER else None
         if letter and (domain == "science" or (not domain and answers.lists_options(question))):
             gold, answer = Gold.LETTER, letter
@@ -133,6 +134,8 @@ class ShapeReader:
         if not turns:
             if self._need_prompt:
                 raise self._no_prompt(record, fields)
+            if not fields.keys().isdisjoint(FIELDS["question"]):
+                self._doubts.add("have an empty question, and are graded even so", record.place)
             return column, turns, replies
         if turns[-1]["role"] == "system" or is_blank(turns[-1]["content"]):
             raise BadField(column, "must end with a user's turn that is not empty")
@@ -178,7 +181,7 @@ class ShapeReader:
         solution = fields.get("solution")
         if value is None and isinstance(solution, str) and "answer" not in self._mapping:
             value = answers.last_boxed(solution)
-        if is_blank(value) or value == "N/A":
+        if answers.is_missing(value):
             return Gold.NONE, None, None
         if isinstance(value, list | dict):
             return Gold.STRUCTURE, answers.as_text(value), None

@@ -17,7 +17,10 @@ _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(\S[^\n]*)")
 _STATED = re.compile(r"\banswer[*_\"']{0,3}(?: is\b:?| ?[:=])(?:\*\*)?\s*(?=\S)", re.IGNORECASE)
 _DISPLAY_OR_LINE = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$|[^\n]*", re.DOTALL)
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
-_NUMBER = re.compile(r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)", re.ASCII)
+_NUMBER = re.compile(
+    r"[-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?"
+)
+_TYPESET = str.maketrans("−－．０１２３４５６７８９", "--.0123456789")
 
 
 def final_text(response: Response, row: Row) -> str:
@@ -60,8 +63,8 @@ def stated_answer(text: str) -> str | None:
 
 
 def plain_number(text: str) -> Decimal | None:
-    """The value of a number such as `042`, `42.0` or `-1,250`, or None for anything else."""
-    text = text.strip()
+    """The value of a number such as `042`, `4.2E+1` or `-1,250`, or None for anything else."""
+    text = text.strip().translate(_TYPESET)
     return Decimal(text.replace(",", "")) if _NUMBER.fullmatch(text) else None
 
 

@@ -40,4 +40,4 @@ def _same_token(token: str, expected: str) -> bool:
     if _INTEGER.fullmatch(expected):
         # No relative tolerance, which would let a large integer be off by one.
         return not _INTEGER.fullmatch(token) and error <= TOLERANCE
-    return error <= TOLERANCE * max(1, abs(Decimal(expected)))
+    return error <= TOLERANCE * max(Decimal(1), abs(Decimal(expected)))

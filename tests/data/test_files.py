@@ -88,6 +88,7 @@ BROKEN = [
     ("a.json", "// notes, mine\n" + json.dumps(RECORDS, indent=1), "line 1: not valid JSON"),
     ("a.csv", 'question,answer\n"two\nlines",1\nOne, two,3\n', "a.csv, line 4: 3 cells"),
     ("a.csv", 'question,answer\n"open,1\nnext,2\n', "a.csv, line 2: unexpected end"),
+    ("a.csv", "question,answer\nx\0,1\n", "a.csv, line 2: found a NUL byte"),
     ("a.csv", "q,a\nx,1\n", "found no header"),
     ("a.csv", "question,answer,answer\nx,1,2\n", "two columns are called 'answer'"),
     ("a.csv", table().encode("cp1252"), "line 2: the text is not utf-8"),

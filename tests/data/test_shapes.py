@@ -68,6 +68,29 @@ def test_every_spelling_of_a_number_matches_that_number_only(pool):
     assert [bool(row.graders) for row in rows] == [True, True, False, False]
 
 
+@pytest.mark.parametrize("answer", ["n/a", "NaN", "#DIV/0!", "#N/A"])
+def test_a_placeholder_is_no_answer_and_is_counted(answer, caplog):
+    rows = load([{"question": "x", "answer": each} for each in (answer, "Na", "None")])
+    assert [row.answer for row in rows] == [None, "Na", "None"]
+    assert "1 rows have no answer" in caplog.text
+
+
+@pytest.mark.parametrize("domain", [" Science.", "ｓｃｉｅｎｃｅ"])
+def test_domains_and_roles_are_understood_however_they_are_typed(domain):
+    turn = {"role": " User ", "content": "x"}
+    (row,) = load([{"messages": [turn], "answer": "b", "domain": domain}])
+    assert (row.domain, row.answer, row.messages[0]["role"]) == ("science", "B", "user")
+
+
+def test_a_pair_may_repeat_its_prompt_in_every_column_as_ultrafeedback_does():
+    def chat(reply):
+        return [{"content": "Hi", "role": "user"}, {"content": reply, "role": "assistant"}]
+
+    columns = {"chosen": chat("Hello"), "rejected": chat("No"), "messages": chat("Hello")}
+    (row,) = load([{"prompt": "Hi", "prompt_id": "0a", "score_chosen": 8.5} | columns])
+    assert (row.messages, row.chosen, row.rejected) == (chat("")[:1], "Hello", "No")
+
+
 @pytest.mark.parametrize(
     "fields",
     [

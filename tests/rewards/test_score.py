@@ -70,6 +70,14 @@ def test_the_command_grades_a_mixed_file_without_torch():
     assert all(old.items() <= new.items() for old, new in zip(lines, graded, strict=True))
 
 
+def test_a_row_with_an_empty_question_is_pointed_out(capsys):
+    Path("rows.csv").write_text("id,question,answer,response\n1,Sum,7,7\nTotal,,7,7\n")
+    main(["rows.csv", "--grader", "exact", "--workers", "1"])
+    assert "empty question, and are graded even so. The first is rows.csv, line 3" in (
+        capsys.readouterr().err
+    )
+
+
 def test_its_own_output_scores_the_same(score):
     lines = [CHOICE | {"response": "B"}, CHOICE | {"response": "A"}, {"response": "no gold"}]
     first = score(write(lines), "--out", "graded.jsonl")
@@ -150,6 +158,7 @@ SAMPLE = grading_record(row("choice", answer="B")) | {"response": "B"}
         ([GOOD, CHOICE], [], "line 2: field 'response' is missing.*--column response=NAME"),
         ([{"question": "Hello", "response": "Hi"}], [], "No row of rows.jsonl can be graded"),
         ([{"answer": 12, "response": "A"}], ["--grader", "choice"], "line 1: .*is not a letter"),
+        ([GOOD, GOOD | {"correct": "F"}], [], "line 2: field 'correct' .* from 0 to 1$"),
         ([GOOD], ["--grader", "chioce"], "Unknown grader 'chioce'"),
         ([GOOD], ["--grader", "{name: "], "neither a name nor a YAML mapping"),
         ([GOOD], ["--column", "response"], "FIELD=COLUMN"),
