@@ -20,6 +20,7 @@ from lit_difrl.report.ending import Ending, print_facts
 from lit_difrl.report.numbers import count, metric, number
 from lit_difrl.report.status import Status, shown_live
 from lit_difrl.sampling import Decoding
+from lit_difrl.training.saved_state import is_resume
 from lit_difrl.types import Sample
 
 if TYPE_CHECKING:
@@ -58,7 +59,8 @@ class Progress(ProgressBar):
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         if trainer.global_step:
-            self._say(f"Resuming after step {trainer.global_step}.")
+            verb = "Resuming" if is_resume(trainer) else "Forking"
+            self._say(f"{verb} after step {trainer.global_step}.")
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
         self._step_began = time.monotonic()
@@ -101,10 +103,8 @@ class Progress(ProgressBar):
     def on_fit_end(self, trainer: Trainer, module: Any) -> None:
         self._live.close()
         if self._enabled:
-            folder, seconds = (
-                Path(trainer.default_root_dir),
-                time.monotonic() - self._status.started,
-            )
+            folder = Path(trainer.default_root_dir)
+            seconds = time.monotonic() - self._status.started
             self._ending.print(folder, trainer.global_step, module.total_steps, seconds)
 
     def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:

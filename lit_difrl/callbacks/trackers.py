@@ -16,6 +16,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
 from lit_difrl.errors import UserError
+from lit_difrl.training.saved_state import is_resume
 
 
 class Tracker(Callback):
@@ -41,13 +42,9 @@ class Tracker(Callback):
             )
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        wanted = self.enabled and trainer.is_global_zero and trainer.state.fn == "fit"
-        if wanted and self._logger is None:
+        if self.enabled and trainer.is_global_zero:
             self._logger = self.open(trainer, Path(trainer.default_root_dir))
             trainer.loggers = [*trainer.loggers, self._logger]
-
-    # The evaluation before training may come first.
-    on_validation_start = on_train_start
 
     def teardown(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
         self._remove(trainer, failed=False)
@@ -97,19 +94,22 @@ class Wandb(Tracker):
         if self.enabled and any(isinstance(logger, WandbLogger) for logger in trainer.loggers):
             raise UserError("wandb is both enabled and listed in trainer.logger. Keep one of them.")
 
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if not is_resume(trainer):  # A fork must never write into its parent's charts.
+            self._run_id = None
+        super().on_train_start(trainer, module)
+
     def open(self, trainer: Trainer, folder: Path) -> Logger:
         import wandb
 
         folder = folder.resolve()
         folder.mkdir(parents=True, exist_ok=True)
-        # Training on from another run's checkpoint must not write into that run's charts.
-        own = trainer.ckpt_path and Path(trainer.ckpt_path).resolve().is_relative_to(folder)
         try:
             logger = WandbLogger(
                 project=self.project or os.environ.get("WANDB_PROJECT", "lit-difrl"),
                 name=self.name or os.environ.get("WANDB_NAME", folder.name),
                 save_dir=os.environ.get("WANDB_DIR", folder),
-                id=self._run_id if own else None,
+                id=self._run_id,
                 entity=self.entity,
                 group=self.group,
                 tags=self.tags,

@@ -71,7 +71,7 @@ def require_matching_tensors(
 
 def _load_model(info: ModelInfo, dtype: torch.dtype) -> Any:
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             info.name,
             revision=info.revision,
             config=info.config,
@@ -86,6 +86,7 @@ def _load_model(info: ModelInfo, dtype: torch.dtype) -> Any:
             f"Cannot read the weights of {info.name}, so copy or download them again: "
             f"{first_line(error)}"
         ) from error
+    model, report = loaded
     misshapen = [name for name, *_ in report["mismatched_keys"]]
     require_matching_tensors(
         info.name, report["missing_keys"], report["unexpected_keys"], misshapen

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from lit_difrl.report.commands import command, generate_command, short_path
-from lit_difrl.report.files import read_metrics
+from lit_difrl.report.files import best_point, read_metrics, saved_step
 from lit_difrl.report.numbers import duration, metric
 from lit_difrl.report.text import printable
 from lit_difrl.types import Row
@@ -40,7 +40,9 @@ class Ending:
         Console().print(Text(f"\n{done}, after {duration(seconds)}.", "bold"))
 
         facts = self._scores(folder)
-        models = [folder / name for name in ("best", "final") if (folder / name).is_dir()]
+        models = [folder / "best"] if (folder / "best").is_dir() else []
+        if saved_step(folder / "final") == step:  # A signal leaves an earlier job's in place.
+            models.append(folder / "final")
         if models:
             facts["Model"] = short_path(models[0])
         if len(models) > 1:
@@ -62,10 +64,10 @@ class Ending:
         scores = dict(sorted((dict(logged.get(name, [])) | self.scores).items()))
         if not scores:
             return {}
-        best, last = (max if mode == "max" else min)(scores, key=scores.__getitem__), max(scores)
-        steps = {"Before": 0} if 0 in scores else {}
+        best, last = best_point(list(scores.items()), mode)[0], max(scores)
+        steps = {"Before": 0.0} if 0 in scores else {}
         steps |= {"After": last} if last else {}
-        steps |= {"Best": best} if scores[best] != scores[last] else {}
+        steps |= {"Best": best} if best != last else {}
         return {
             label: f"{name} {metric(name, scores[step])} (step {step:.0f})"
             for label, step in steps.items()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import json
 import math
 import os
 import re
@@ -28,6 +29,19 @@ def read_metrics(folder: Path) -> dict[str, Points]:
                 if cell and (value := _number(cell)) is not None:
                     found.setdefault(name, {})[step] = value
     return {name: sorted(values.items()) for name, values in found.items()}
+
+
+def best_point(points: Points, mode: str) -> tuple[float, float]:
+    """A tie goes to the later step, as it does for `best/`."""
+    return (max if mode == "max" else min)(reversed(points), key=lambda point: point[1])
+
+
+def saved_step(model: Path) -> int | None:
+    """The step of a run's `best/` or `final/`."""
+    try:
+        return json.loads((model / f"{model.name}.json").read_text(encoding="utf-8"))["step"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 def samples_path(folder: Path, kind: SampleKind, step: int) -> Path:

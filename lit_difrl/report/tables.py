@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from statistics import fmean
 
+from lit_difrl.report.files import best_point
 from lit_difrl.report.numbers import duration, metric, number
 from lit_difrl.report.run import Run
 from lit_difrl.report.sections import PHASES, cost_metric
@@ -21,13 +22,13 @@ SCORE_COLUMNS = {
 def headlines(run: Run) -> list[tuple[str, str, str]]:
     """Each has a label, a figure and a remark."""
     tiles = []
-    for name, label, pick in (
-        ("eval/accuracy", "accuracy", max),
-        ("eval/loss", "held-out loss", min),
+    for name, label, mode in (
+        ("eval/accuracy", "accuracy", "max"),
+        ("eval/loss", "held-out loss", "min"),
     ):
         if points := run.metrics.get(name):
             (first, before), (last, after) = points[0], points[-1]
-            step, best = pick(points, key=lambda point: point[1])
+            step, best = best_point(points, mode)
             change = f"{metric(name, before)} → " * (first != last) + metric(name, after)
             steps = f"step {first:.0f} to {last:.0f}" if first != last else f"at step {last:.0f}"
             tiles.append((label.capitalize(), change, steps))

@@ -1,0 +1,42 @@
+"""`generate` and `fit` in a terminal."""
+
+import re
+
+from lit_difrl import load
+from lit_difrl.cli import main
+from lit_difrl.report.text import printable
+from tests.report.terminal import cursor_is_visible, ever_shown, left_on_screen, received, terminal
+from tests.runs import Run
+
+
+def test_generate_shows_the_denoising_and_leaves_the_response_and_its_speed(folders):
+    prompt, settings = "[red]Hi\x1b]0;title\x07", {"max_new_tokens": 400, "temperature": 0.0}
+    [expected] = load(folders["qwen3"], block_size=32).generate(prompt, **settings)
+    assert expected.length == 400  # long enough for several frames
+    options = [f"--{name}={value}" for name, value in settings.items()]
+    with terminal():
+        main(["generate", str(folders["qwen3"]), prompt, "--block_size=32", *options])
+    assert "░" in ever_shown() and "\x1b]" not in received() and cursor_is_visible()
+    heading, *response, cut, _, speed = left_on_screen().split("\n")
+    assert heading == r"> [red]Hi\x1b]0;title\x07" and cut == "(cut off by --max_new_tokens)"
+    assert "".join(response).split() == printable(expected.text).replace("\n", "").split()
+    rounds = expected.round_count
+    assert re.fullmatch(
+        rf"400 tokens in {rounds} rounds: {400 / rounds:.2f} tokens a round, [\d.]+ tokens/s", speed
+    )
+
+
+def test_fit_shows_its_progress_live_and_leaves_only_what_is_worth_keeping(tmp_path):
+    hold = [{"class_path": "tests.report.terminal.HoldUntilShown"}]
+    run = Run(tmp_path, {"trainer.callbacks": hold, "trainer.max_steps": 2})
+    with terminal():
+        main(["fit", "--config", str(run.config)])
+    frame = r"updating .* step 1/2  \w+, \w+ left *\r\nepoch 0.40   loss \S+ .* tokens/s"
+    assert re.search(frame, ever_shown()) and cursor_is_visible()
+    lines = left_on_screen().split("\n")
+    assert "A warning in mid-step." in lines and "tokens/s" not in left_on_screen()
+    assert [line.split(" | ")[0] for line in lines if line.startswith("step")] == [
+        "step 0 evaluation",
+        "step 2 evaluation",
+    ]
+    assert lines[0].startswith("Model") and lines[-1].startswith("Try")
