@@ -127,6 +127,28 @@ class Run:
         return output
 
 
+def assert_same_run(run, folder, other):
+    """Equal weights bit for bit, equal samples, and each step's equal metrics once."""
+    for model in ("final", "best"):
+        ours, theirs = run.weights(folder / model), run.weights(other / model)
+        assert ours.keys() == theirs.keys()
+        assert all(ours[name].equal(theirs[name]) for name in ours), f"{model}/ differs"
+
+    def metrics(folder):
+        kinds = ("step", "train/", "rollout/", "eval/")
+        rows = run.rows(folder)
+        return [
+            {k: v for k, v in r.items() if k.startswith(kinds) and "second" not in k} for r in rows
+        ]
+
+    def samples(folder):
+        return {path.name: path.read_text() for path in folder.glob("samples/*")}
+
+    assert metrics(folder) == metrics(other)
+    assert samples(folder) == samples(other)
+    assert not list(folder.rglob(".*")), list(folder.rglob(".*"))
+
+
 class Job:
     """One command in a process group of its own, forked from a server that has done the imports.
 
@@ -158,6 +180,10 @@ class Job:
     def running(self):
         return self._process.is_alive()
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def signal(self, number):
         os.kill(self._process.pid, number)
 
@@ -176,8 +202,11 @@ class Job:
 
     def wait_until(self, condition):
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while not condition():
-            assert self.running and time.monotonic() < deadline, self.output
+        while True:
+            running = self.running
+            if condition():
+                return
+            assert running and time.monotonic() < deadline, self.output
             time.sleep(0.002)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from jsonargparse import set_parsing_settings
 from lightning.pytorch import Callback, Trainer
@@ -14,9 +14,10 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_difrl import callbacks
-from lit_difrl.cli.parser import Parser, find_configs
+from lit_difrl.cli.config_files import find_configs
+from lit_difrl.cli.parser import Parser
 from lit_difrl.data.datamodule import DataModule
-from lit_difrl.errors import UserError
+from lit_difrl.errors import UserError, require
 from lit_difrl.module import DiffusionRL
 from lit_difrl.training.strategy import adopt_lightning_names
 
@@ -37,7 +38,9 @@ class Command(LightningCLI):
     def __init__(self, argv: list[str]) -> None:
         arguments, self.config_files = find_configs(argv)
         adopt_lightning_names()
-        set_parsing_settings(docstring_parse_attribute_docstrings=True)
+        # Reading the dataclasses' docstrings takes a second, so only when they are shown.
+        helps = any(word == "-h" or "help" in word for word in arguments)
+        set_parsing_settings(docstring_parse_attribute_docstrings=helps)
         super().__init__(
             DiffusionRL,
             DataModule,
@@ -50,6 +53,7 @@ class Command(LightningCLI):
                 "usage": "%(prog)s --config CONFIG [--config OVERLAY] [--dotted.key VALUE]",
                 "description": self.description,
                 "dump_header": None,
+                "allow_abbrev": False,
             },
             args=arguments,
             run=False,
@@ -59,12 +63,34 @@ class Command(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--ckpt_path", type=str | None, help=self.ckpt_path_help)
+        parser.set_defaults({"model.objective": {"class_path": "lit_difrl.objectives.Distill"}})
         for name in (*BEFORE_USERS, *AFTER_USERS):
             parser.add_lightning_class_args(getattr(callbacks, name), name.lower())
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)
         self.config.model.policy.name = _newest_match(self.config.model.policy.name)
+        seed, folder = self.config.seed_everything, self.config.trainer.default_root_dir
+        require(
+            self.name,
+            (0 <= seed < 2**32, "seed_everything must be between 0 and 4294967295"),
+            ("://" not in str(folder), "trainer.default_root_dir must be on a mounted file system"),
+        )
+
+    def instantiate_classes(self) -> None:
+        try:
+            self.config_init = self.parser.instantiate_classes(self.config)
+        except UserError:
+            raise
+        except (ValueError, TypeError, ImportError, MisconfigurationException) as error:
+            raise UserError(cast(Parser, self.parser).explain(str(error))) from error
+        self.model, self.datamodule = self.config_init.model, self.config_init.data
+        for callback in self.users("callbacks"):
+            if (name := type(callback).__name__) in (*BEFORE_USERS, *AFTER_USERS):
+                twice = type(callback) is getattr(callbacks, name)
+                advice = f"{name} is always there. Set its options under `{name.lower()}:` instead"
+                require("trainer.callbacks", (not twice, advice))
+        self.trainer = self.instantiate_trainer()
 
     @property
     def given_folder(self) -> Path | None:

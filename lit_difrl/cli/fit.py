@@ -13,9 +13,12 @@ from lit_difrl.callbacks.run_folder import RunFolder
 from lit_difrl.cli.command import AFTER_USERS, BEFORE_USERS, Command
 from lit_difrl.cli.dry_run import ONE_CPU, DryRun
 from lit_difrl.cli.messages import plain_messages
+from lit_difrl.errors import UserError, require
 from lit_difrl.runs import folder as folders
 from lit_difrl.runs.metrics import MetricsFile
 from lit_difrl.runs.signals import requeue
+from lit_difrl.training.saved_state import optimizer_name
+from lit_difrl.training.watchdog import naming_failed_ranks
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +46,7 @@ class Fit(Command):
         super().add_arguments_to_parser(parser)
 
     def instantiate_trainer(self, **_: object) -> Trainer:
+        self._check_update()
         given, asked = self.given_folder, self.config.ckpt_path
         self.start = folders.starting_checkpoint(asked, given)
         folder = given or folders.new_folder_name(next(iter(self.config_files), None))
@@ -58,6 +62,24 @@ class Fit(Command):
             callbacks=[self.run_folder, *callbacks],
         )
 
+    def _check_update(self) -> None:
+        settings = self.config.trainer
+        require(
+            "trainer",
+            (
+                not settings.gradient_clip_val,
+                "for gradient_clip_val, set model.update.max_grad_norm",
+            ),
+            (
+                settings.accumulate_grad_batches == 1,
+                "for accumulate_grad_batches, set model.update.sequences",
+            ),
+        )
+        try:
+            optimizer_name(self.model)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise UserError(f"model.optimizer: {error}") from error
+
     def _dry_trainer(self, folder: Path, callbacks: list[Callback]) -> Trainer:
         folders.require_free(folder, self.start, self.config.ckpt_path == "last")
         self.dry_run, precision = DryRun(self.start), self.config.trainer.precision
@@ -72,7 +94,8 @@ class Fit(Command):
         if self.config.dry_run:
             return self.dry_run.run(self.trainer, self.model, self.datamodule)
         try:
-            self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=self.start)
+            with naming_failed_ranks(self.trainer):
+                self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=self.start)
         finally:
             self.run_folder.release()
         # The others exit 0, or Lightning would kill rank 0 while it writes its last lines.

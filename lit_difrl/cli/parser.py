@@ -1,50 +1,77 @@
-"""Finds config files by name, and puts jsonargparse's complaints in plain words."""
+"""jsonargparse's parser, with its complaints in plain words and a help that can be read."""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable
 from difflib import get_close_matches
-from pathlib import Path
 from typing import NoReturn
 
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lit_difrl.bundle import bundled
+from lit_difrl.cli.help import format_help, nested_options, options
 from lit_difrl.errors import UserError
-from lit_difrl.runs.folder import CONFIG, is_run_config
+
+_SCAFFOLDING = re.compile(
+    r"Parser key |Does not validate against|Subtypes: |Errors:|Given value|Expected a path but|"
+    r"Expected a <class 'NoneType'>|Subclass types expect|a class path \(str\)|a dict with"
+)
+_TYPES = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
 
 
 class Parser(LightningArgumentParser):
-    """Raises `UserError`, where its base prints every option and exits."""
+    """Raises `UserError` where its base would exit. The parsers nested in it do not exit."""
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise UserError(message) from ex
+        if not self.exit_on_error:
+            super().error(message, ex)
+        raise UserError(self.explain(message)) from ex
+
+    def format_help(self) -> str:
+        return format_help(self) if "model.policy.name" in options(self) else super().format_help()
+
+    def explain(self, message: str) -> str:
+        if found := re.match(r"unrecognized arguments: (\S+)", message):
+            if not found[1].startswith("-"):
+                return f"{found[1]!r} follows no option. Give a config as --config {found[1]}."
+            return self._unknown(found[1].lstrip("-").partition("=")[0], "--")
+        if found := re.search(r"^(?:Group '(.+)' does not accept option|Option) '(.+?)'", message):
+            return self._unknown(".".join(filter(None, found.groups())), "")
+        if "required: model.policy.name" in message:
+            return "No model is given. Start from a config, such as --config quickstart."
+        keys = re.findall(r'Parser key "(.+?)"', message)
+        lines = (line.strip().lstrip("- ") for line in message.splitlines())
+        causes = [_plain(line) for line in lines if line and not _SCAFFOLDING.match(line)]
+        if len(causes) > 1:  # the other branches of a union complain too
+            causes = [cause for cause in causes if "Not a valid subclass" not in cause]
+        if not keys:
+            return "; ".join(dict.fromkeys(causes)) or message
+        key = ".".join(keys)
+        if found := re.search(r"Option '(.+?)' is not accepted", message):
+            known = nested_options(message)
+            return f"{key} has no option {found[1]!r}.{_did_you_mean(found[1], known)}"
+        if found := re.search(r"Unexpected import path.*NestedArg\(key='(\w+)\.", message, re.S):
+            return f"{key} has no entry {found[1]} yet. Give it whole: '{{{found[1]}: {{...}}}}'."
+        if key == "data.train" and "Given value type: <class 'list'>" not in message:
+            return "data.train is a list of sources, like [{source: rows.jsonl}]."
+        return f"{key}: {'; '.join(dict.fromkeys(causes))}".replace(":; ", ": ")
+
+    def _unknown(self, key: str, dashes: str) -> str:
+        names = [dashes + name for name in options(self)]
+        ending = [name for name in names if name.endswith(f".{key.rpartition('.')[2]}")]
+        hint = _did_you_mean(dashes + key, names, 0.8) or _did_you_mean(key, ending, 0)
+        return f"There is no option {dashes}{key}.{hint or ' See --help.'}"
 
 
-def find_configs(argv: list[str]) -> tuple[list[str], list[Path]]:
-    """The arguments with each `--config` as a file's path, and those files."""
-    arguments, files, words = [], [], iter(argv)
-    for word in words:
-        option, equals, value = word.partition("=")
-        if option not in ("--config", "-c"):
-            arguments.append(word)
-            continue
-        path = _find_config(value if equals else next(words, ""))
-        files.append(path)
-        arguments.append(f"--config={path}")
-        if is_run_config(path):  # wherever the run has been moved to
-            arguments.append(f"--trainer.default_root_dir={path.absolute().parent}")
-    return arguments, files
+def _did_you_mean(given: str, names: Iterable[str], cutoff: float = 0.6) -> str:
+    close = get_close_matches(given, list(names), 1, cutoff)
+    return f" Did you mean {close[0]}?" if close else ""
 
 
-def _find_config(name: str) -> Path:
-    given = Path(name).expanduser()
-    if name and (given / CONFIG).is_file() and is_run_config(given / CONFIG):
-        return given / CONFIG
-    if given.exists() and not given.is_dir():
-        return given
-    names = {path.stem: path for path in sorted(bundled("configs").glob("*.yaml"))}
-    if path := names.get(name.removesuffix(".yaml")):
-        return path
-    close = get_close_matches(given.stem, names, n=1)
-    hint = f"Did you mean {close[0]}?" if close else f"The bundled ones: {', '.join(names)}."
-    raise UserError(f"--config {name!r} is neither a file nor a bundled config. {hint}")
+def _plain(cause: str) -> str:
+    cause = re.sub(r"a <class '(\w+)'>", lambda found: _TYPES.get(found[1], f"a {found[1]}"), cause)
+    cause = re.sub(r"a typing\.Literal\[(.*?)\]", r"one of \1", cause)
+    cause = cause.replace("Expected a dot import path string", "No known class has the name")
+    return cause.replace(". Got value:", ", not").replace(
+        "the following arguments are required:", "it needs"
+    )[:300]

@@ -7,6 +7,7 @@ from lightning.pytorch import Trainer
 from lit_difrl.cli.command import Command
 from lit_difrl.cli.messages import plain_messages
 from lit_difrl.runs.folder import RUNS, find_checkpoint
+from lit_difrl.training.watchdog import naming_failed_ranks
 
 
 def main(argv: list[str]) -> None:
@@ -34,6 +35,7 @@ class Validate(Command):
         )
 
     def run(self) -> None:
-        self.trainer.validate(
-            self.model, datamodule=self.datamodule, ckpt_path=self.checkpoint, verbose=False
-        )
+        with naming_failed_ranks(self.trainer):
+            self.trainer.validate(
+                self.model, datamodule=self.datamodule, ckpt_path=self.checkpoint, verbose=False
+            )

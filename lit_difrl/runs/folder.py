@@ -45,7 +45,7 @@ def create_new(wanted: Path) -> Path:
 
 def is_run_config(path: Path) -> bool:
     """Whether `fit` saved this file, and it still lies in its run."""
-    if path.name != CONFIG or not path.with_name(METRICS).is_file():
+    if path.name != CONFIG or not (path.is_file() and path.with_name(METRICS).is_file()):
         return False
     with path.open(encoding="utf-8", errors="replace") as file:
         return file.readline() == CONFIG_HEADER
@@ -129,7 +129,7 @@ def require_free(folder: Path, start: Path | None, resuming: bool) -> None:
     held = [name for name in _WRITTEN if _holds_anything(folder / name)]
     if not held:
         return
-    if not (folder / CONFIG).is_file() or not is_run_config(folder / CONFIG):
+    if not is_run_config(folder / CONFIG):
         if held == [METRICS] and (folder / METRICS).read_bytes().strip() == b"step":
             return  # killed before its config was saved
         raise UserError(f"{shown} holds {', '.join(held)}, which a run overwrites: {elsewhere}.")

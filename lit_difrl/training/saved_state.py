@@ -37,7 +37,7 @@ def collect(module: DiffusionRL, seed: int) -> dict[str, Any]:
         "seed": seed,
         "policy": _policy_identity(module),
         "shapes": {part: _shapes(module, part) for part in ("policy", "objective")},
-        "optimizer": _optimizer_name(module),
+        "optimizer": optimizer_name(module),
         "data": _data_identity(module) if trainer.state.fn == TrainerFn.FITTING else None,
         "updater": module.updater.state_dict(),
         "frozen": {name: model.state_dict() for name, model in frozen.items()},
@@ -131,7 +131,7 @@ def _shapes(module: DiffusionRL, part: str) -> dict[str, list[int]]:
     return {name: list(getattr(p, "ds_shape", p.shape)) for name, p in parameters}
 
 
-def _optimizer_name(module: DiffusionRL) -> str:
+def optimizer_name(module: DiffusionRL) -> str:
     return type(
         module.make_optimizer([{"params": [torch.nn.Parameter(torch.ones(1, 1))]}])
     ).__name__
@@ -166,7 +166,7 @@ def _lost_settings(module: DiffusionRL, state: dict[str, Any], seed: int) -> Ite
 
 
 def _optimizer_change(module: DiffusionRL, state: dict[str, Any]) -> str | None:
-    if (name := _optimizer_name(module)) != state["optimizer"]:
+    if (name := optimizer_name(module)) != state["optimizer"]:
         return f"model.optimizer has changed from {state['optimizer']} to {name}"
     if _shapes(module, "objective") != state["shapes"]["objective"]:
         return "The trained weights of model.objective have changed"

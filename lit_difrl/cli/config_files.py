@@ -1,0 +1,88 @@
+"""Finds each `--config`, by path or by name, and checks that it can be read as it was meant."""
+
+from __future__ import annotations
+
+import codecs
+from difflib import get_close_matches
+from pathlib import Path
+
+import yaml
+
+from lit_difrl.bundle import bundled
+from lit_difrl.errors import UserError
+from lit_difrl.runs.folder import CONFIG, is_run_config
+
+
+def find_configs(argv: list[str]) -> tuple[list[str], list[Path]]:
+    """The arguments as the parser takes them, and the config files among them."""
+    arguments, files, words = [], [], iter(argv)
+    for word in words:
+        option, equals, value = word.partition("=")
+        if option not in ("--config", "-c"):
+            arguments.append(word)
+            continue
+        path = _find(value if equals else next(words, ""))
+        files.append(path)
+        if argument := _as_argument(path):
+            arguments.append(f"--config={argument}")
+        if is_run_config(path):  # wherever the run has been moved to
+            arguments.append(f"--trainer.default_root_dir={path.absolute().parent}")
+    return arguments, files
+
+
+def _find(name: str) -> Path:
+    given = Path(name).expanduser()
+    if name and is_run_config(given / CONFIG):
+        return given / CONFIG
+    if given.exists() and not given.is_dir():
+        return given
+    names = {path.stem: path for path in sorted(bundled("configs").glob("*.yaml"))}
+    if path := names.get(name.removesuffix(".yaml")):
+        return path
+    close = get_close_matches(given.stem, names, n=1)
+    hint = f"Did you mean {close[0]}?" if close else f"The bundled ones: {', '.join(names)}."
+    raise UserError(f"--config {name!r} is neither a file nor a bundled config. {hint}")
+
+
+def _as_argument(path: Path) -> str | None:
+    """The path, or the text where the parser could not read the file. None: it sets nothing."""
+    try:
+        content = path.read_bytes()
+        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+        tree = yaml.compose(text, yaml.SafeLoader)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line} is not UTF-8. Save the file as UTF-8.") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        hint = " Indent with spaces, not tabs." * (r"'\t'" in problem)
+        raise UserError(f"{path}{where} is not valid YAML: {problem}.{hint}") from error
+    if tree is None:
+        return None
+    if not isinstance(tree, yaml.MappingNode):
+        raise UserError(f"{path} is not a config: it needs keys such as `model:` and `data:`.")
+    _refuse_repeats(path, tree, set())
+    return text if wide or not path.is_file() else str(path)
+
+
+def _refuse_repeats(path: Path, node: yaml.Node, seen: set[int]) -> None:
+    """YAML would keep the last of two equal keys, and silently drop all that the first holds."""
+    if id(node) in seen or isinstance(node, yaml.ScalarNode):
+        return
+    seen.add(id(node))
+    lines: dict[str, int] = {}
+    for item in node.value:
+        if isinstance(node, yaml.MappingNode):
+            key, item = item
+            name, line = str(key.value), key.start_mark.line + 1
+            if name in lines and name != "<<":
+                raise UserError(
+                    f"{path} sets {name!r} twice, on lines {lines[name]} and {line}. Merge them."
+                )
+            lines[name] = line
+        _refuse_repeats(path, item, seen)

@@ -1,0 +1,148 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from lit_difrl.cli.config_files import find_configs
+from lit_difrl.errors import UserError
+from lit_difrl.runs.folder import create_new
+from tests.runs import lit_difrl
+
+OWN_CALLBACK = """\
+from lit_difrl.callbacks import StepCallback
+
+class Count(StepCallback):
+    def on_grading_end(self, trainer, module, samples):
+        module.record({"own/samples": len(samples)})
+"""
+
+
+def test_a_run_gets_a_new_folder_and_keeps_the_built_ins_beside_the_users(run):
+    Path("own_callbacks.py").write_text(OWN_CALLBACK)
+    Path("own.yaml").write_text(
+        "trainer:\n  default_root_dir: null\n  max_steps: 1\n  logger: false\n"
+        "  callbacks: [{class_path: own_callbacks.Count}]\nreport: {enabled: true}\n"
+    )
+    older = shutil.copytree(run.model, "model-b")
+    shutil.copytree(run.model, "model-a")
+    os.utime(older, (0, 0))
+
+    run.fit("--config", "own.yaml", "--config", "lora", "--model.policy.name", "model-*")
+
+    (folder,) = Path("runs").iterdir()
+    assert re.fullmatch(r"tiny-\d{8}-\d{6}", folder.name)
+    held = "best checkpoints config.yaml final metrics.csv report.html samples"
+    assert sorted(path.name for path in folder.iterdir()) == held.split()
+    assert run.column("own/samples", folder) == {1: 4}
+    saved = yaml.safe_load((folder / "config.yaml").read_text())
+    assert saved["model"]["policy"]["name"] == "model-a"
+    assert saved["model"]["policy"]["lora"]["rank"] == 16
+    assert saved["trainer"]["default_root_dir"] == str(folder.absolute())
+
+
+def test_jobs_that_start_in_the_same_second_get_a_folder_each(tmp_path):
+    assert [create_new(tmp_path / "a").name for _ in range(3)] == ["a", "a-2", "a-3"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--config", "quickstrat"], "Did you mean quickstart?"),
+        (["--max_steps", 3], "Did you mean --trainer.max_steps?"),
+        (["--trainer.max_step", 3], "There is no option --trainer.max_step."),
+        (["--trainer.max_steps", "many"], "trainer.max_steps: Expected a whole number, not many"),
+        (["--model.objective.techer", "x"], "no option 'techer'. Did you mean teacher?"),
+        (["--model.objective", "missing.Thing"], "No module named 'missing'"),
+        (["--model.policy.lora.rank", 0], "lora: rank must be at least 1"),
+        (["--model.policy.name", "./no/such/model"], "./no/such/model does not exist"),
+        (["--model.policy.name", "runs/a-*/best"], "no folder matches runs/a-*/best"),
+        (["--model.rollout.steps_per_block", 5], "steps_per_block (5) must be between"),
+        (["--model.rollout.max_new_tokens", 4096], "context of 2048 tokens"),
+        (["--model.optimizer.lr", -1], "model.optimizer: Invalid learning rate"),
+        (["--data.train", "[{source: missing.jsonl}]"], "missing.jsonl does not exist"),
+        (["--data.train", "[{source: empty.jsonl}]"], "empty.jsonl has no rows"),
+        (["--trainer.gradient_clip_val", 1], "model.update.max_grad_norm"),
+        (["--trainer.default_root_dir=null", "--ckpt_path=last"], "needs a run folder"),
+        (["--ckpt_path", "model"], "is a model folder, not a training checkpoint"),
+    ],
+)
+def test_a_mistake_is_named_and_leaves_nothing_behind(run, arguments, cause):
+    Path("empty.jsonl").touch()
+    before = sorted(run.root.iterdir())
+    message = run.refused("fit", *arguments)
+    assert cause in message and message.count("\n") == 1
+    assert sorted(run.root.iterdir()) == before
+
+
+def test_a_folder_that_holds_a_run_or_the_users_own_files_is_not_overwritten(finished, run):
+    before = {path: path.stat().st_mtime_ns for path in finished.folder.rglob("*")}
+    assert "config.yaml --ckpt_path last" in finished.refused("fit")
+    assert {path: path.stat().st_mtime_ns for path in finished.folder.rglob("*")} == before
+
+    Path("config.yaml").write_text("mine")
+    message = run.refused("fit", "--trainer.default_root_dir=.", "--ckpt_path=last")
+    assert "holds config.yaml" in message and Path("config.yaml").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"model:\n\tpolicy: {}\n", "line 2, column 1 is not valid YAML.*not tabs"),
+        (b"data: {}\nmodel: {}\ndata: {}\n", "sets 'data' twice, on lines 1 and 3"),
+        (b"- quickstart\n", "is not a config"),
+        (b"a: 1\n# caf\xe9\n", "line 2 is not UTF-8"),
+    ],
+)
+def test_a_config_that_cannot_be_read_is_named_with_its_line(tmp_path, content, cause):
+    (tmp_path / "bad.yaml").write_bytes(content)
+    with pytest.raises(UserError, match=f"bad.yaml.*{cause}"):
+        find_configs(["--config", str(tmp_path / "bad.yaml")])
+
+
+def test_configs_stack_however_they_were_saved(run):
+    Path("a.yaml").write_bytes("trainer:\r\n  max_steps: 7\r\n".encode("utf-16"))
+    Path("b.yaml").write_bytes("stopping: {at_step: 5}\n".encode("utf-8-sig"))
+    Path("c.yaml").write_text("# nothing yet\n")
+    stack = [f"--config={name}.yaml" for name in "abc"]
+    config = yaml.safe_load(run.fit(*stack, "--print_config"))
+    assert (config["trainer"]["max_steps"], config["stopping"]["at_step"]) == (7, 5)
+
+
+def test_a_dry_run_checks_a_job_for_many_gpus_and_writes_nothing(run):
+    before = sorted(run.root.iterdir())
+    job = ("--trainer.accelerator=gpu", "--trainer.devices=8", "--trainer.strategy=ddp")
+    assert "Nothing was trained" in run.fit("--dry-run", *job)
+    assert "no/such/teacher" in run.refused(
+        "fit", "--dry-run", "--model.objective.teacher=./no/such/teacher"
+    )
+    endless = ("--checkpoints.snapshot_every_n_steps=1", f"--trainer.max_steps={10**14}")
+    assert "GB free" in run.refused("fit", "--dry-run", *endless)
+    assert sorted(run.root.iterdir()) == before
+
+
+def test_a_dry_run_checks_the_checkpoint_to_resume(finished):
+    message = finished.refused("fit", "--dry-run", "--ckpt_path=last", "--data.prompts_per_step=2")
+    assert "data.prompts_per_step has changed" in message
+
+
+def test_help_explains_every_option():
+    code, text = lit_difrl("fit", "--help")
+    lines = text.splitlines()
+    entries = [n for n, line in enumerate(lines) if re.match(r"  [\w.-]+(  [\[(]|$)", line)]
+    assert code == 0 and len(entries) > 200
+    assert [lines[n] for n in entries if not lines[n + 1].startswith(" " * 6)] == []
+    for name in ("--model.rollout.threshold", "--checkpoints.keep", "few_shot", "jsd_alpha"):
+        assert f"\n  {name}  [" in text
+
+
+def test_the_command_list_imports_nothing_heavy():
+    arguments = [sys.executable, "-X", "importtime", "-m", "lit_difrl", "--help"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "export" in done.stdout
+    assert not re.search(r"\| +(torch|numpy|transformers|lightning)$", done.stderr, re.M)
+    assert lit_difrl("fti") == (2, "error: 'fti' is not a command. Did you mean fit?\n")
