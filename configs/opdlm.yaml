@@ -22,6 +22,7 @@ data:
     gsm8k: {source: gsm8k, chat_options: {enable_thinking: false}}
     math500: {source: math500, chat_options: {enable_thinking: false}}
   prompts_per_step: 128
+  max_prompt_tokens: 2000
   ungraded_domains: [code]  # distillation needs no reward, and running tests takes time
 schedules:
   length: {start: 100, end: 4000, curve: cos, ramp_steps: 100}

@@ -1,6 +1,8 @@
 # lit-difrl fit --config opdlm --config opdlm_math
-# Ten epochs of MATH, levels 3 to 5.
+# Ten epochs of MATH, levels 3 to 5. It stacks after a model's overlay, such as opdlm_4b.
 model:
+  objective:
+    init_args: {top_k: null}
   rollout: {max_new_tokens: 2000}
 data:
   train: [{source: math_tracerl, chat_options: {enable_thinking: false}}]

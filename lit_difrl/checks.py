@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from lit_difrl.errors import require
 from lit_difrl.policy import inspect_model
-from lit_difrl.training.objective import Setting
+from lit_difrl.training.objective import Objective, Setting
 
 if TYPE_CHECKING:
     from lit_difrl.module import DiffusionRL
@@ -32,4 +32,15 @@ def check_settings(module: DiffusionRL, stage: str) -> None:
         ),
     )
     module.lr_schedule.check(module.total_steps)
-    module.objective.check(Setting(info, rollout, module.samples_per_prompt, module.data.stream))
+    causal = block_size == 1 and (info.shift if config.shift is None else config.shift)
+    stream = module.data.stream
+    module.objective.check(Setting(info, rollout, module.samples_per_prompt, stream, causal))
+    for _, _, term in module.objective.parts():
+        require(
+            type(term).__name__,
+            (
+                not term.parameter_groups() or type(term).hidden_loss is not Objective.hidden_loss,
+                "its own parameters cannot train, since the gradient of `loss` flows only through "
+                "the logits. Freeze them, or keep them out of the objective",
+            ),
+        )

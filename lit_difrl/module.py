@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy, deepcopy
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ class DiffusionRL(LightningModule):
         samples_per_prompt: Responses to each training prompt.
         rollout: How training responses are sampled.
         evaluation: Named decodings, each used on every evaluation set. null: one named `greedy`,
-            static and as long as the rollout.
+            which is `rollout` at temperature 0 with static unmasking.
         update: How a rollout is cut into optimizer updates and micro-batches.
         engine: The sampler's resources.
         optimizer: Any torch optimizer, by `class_path`.
@@ -67,7 +68,7 @@ class DiffusionRL(LightningModule):
         super().__init__()
         self.automatic_optimization = False
         if evaluation is None:
-            evaluation = {"greedy": Decoding(rollout.max_new_tokens, 0.0, "static")}
+            evaluation = {"greedy": replace(rollout, temperature=0.0, unmasking="static")}
         self.policy_config = policy
         self.objective = objective or Distill()
         self.samples_per_prompt = samples_per_prompt

@@ -43,10 +43,13 @@ def roll_out(module: DiffusionRL, batch: Batch, step: Step) -> list[Sample]:
         for origin in objective.origins(row, step.chance(slot))
         for index in range(module.samples_per_prompt if origin == "rollout" else 1)
     ]
-    # A reference that stands in for a rollout follows the length schedule too.
-    limit = None if objective.offline else module.rollout.max_new_tokens
-    own = module.ranks.share(jobs)
-    samples = [reference(module.policy, j, longest, limit) for j in own if j.origin != "rollout"]
+    offline = [term for _, _, term in objective.parts() if term.offline]
+    own, samples = module.ranks.share(jobs), []
+    for job in (job for job in own if job.origin != "rollout"):
+        # A reference that only stands in for a rollout follows the length schedule too.
+        whole = any(job.origin in term.origins(job.row, step.chance(job.slot)) for term in offline)
+        limit = None if whole else module.rollout.max_new_tokens
+        samples.append(reference(module.policy, job, longest, limit))
     if any(job.origin == "rollout" for job in jobs):
         with module.open_engine() as engine:
             sampled = [job for job in own if job.origin == "rollout"]
@@ -117,7 +120,7 @@ def whole_model(policy: Policy, backend: Backend, frozen: Frozen | None = None) 
         model = stack.enter_context(frozen.use(policy)) if frozen else policy
         unfit = backend.sharded or model.has_adapter or model.dtype != backend.compute_dtype
         if model is policy and unfit:
-            model = model.plain_copy(backend.compute_dtype, backend.device, backend.gather)
+            model = model.sampling_copy(backend.compute_dtype, backend.device, backend.gather)
             # Callers outlive the block, and must not keep the copy's memory through the update.
             stack.callback(model.to, "meta")
         stack.callback(model.train, model.training)

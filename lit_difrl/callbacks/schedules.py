@@ -18,6 +18,8 @@ from lit_difrl.schedules import Ramp
 from lit_difrl.types import Batch
 
 _GROUPS = ("objective", "rollout", "update", "engine", "evaluation", "samples_per_prompt")
+log = logging.getLogger(__name__)
+
 _SHORT_NAMES = {"length": "rollout.max_new_tokens", "threshold": "rollout.threshold"}
 
 
@@ -59,6 +61,15 @@ class Schedules(Callback):
             ),
         )
         self._check_whole_range(module)
+        trained = module.rollout.max_new_tokens  # where the ramps end
+        scored = max(
+            (decoding.max_new_tokens for decoding in module.evaluation.values()), default=0
+        )
+        if "rollout.max_new_tokens" in paths and 0 < scored < trained and trainer.is_global_zero:
+            log.warning(
+                f"The length schedule reaches {trained} tokens, but evaluation stops at {scored}. "
+                "To score whole responses, set max_new_tokens in model.evaluation."
+            )
         self._apply(1)
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:

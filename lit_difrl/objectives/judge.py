@@ -47,15 +47,17 @@ def read_vote(reply: str) -> int:
     return int(boxed[-1]) if boxed else 0
 
 
+@dataclass
 class ModelJudge:
     """Samples verdicts with transformers' `generate`, so any architecture will do."""
 
-    def __init__(
-        self, name: str, max_new_tokens: int, temperature: float, batch_size: int, offload: bool
-    ) -> None:
-        self.name, self.max_new_tokens, self.temperature = name, max_new_tokens, temperature
-        self.batch_size, self.offload = batch_size, offload
-        self.model: Any = None
+    name: str
+    max_new_tokens: int
+    temperature: float
+    batch_size: int
+    chat_options: dict[str, Any]
+    offload: bool
+    model: Any = None
 
     def load(self, dtype: torch.dtype) -> None:
         if self.model is not None:
@@ -127,5 +129,5 @@ class ModelJudge:
             [{"role": "user", "content": text}],
             tokenize=False,
             add_generation_prompt=True,
-            enable_thinking=False,
+            **self.chat_options,
         )

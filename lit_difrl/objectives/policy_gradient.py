@@ -40,7 +40,8 @@ class PolicyGradient(Objective):
         refresh_every: Make the reference a copy of the policy after every so many steps.
         old_logprobs: Take the old policy's from the `sampler`, or `recompute` them. They are
             always recomputed for states that the sampler did not go through.
-        standardize: Divide advantages by their group's standard deviation.
+        standardize: Divide advantages by their group's standard deviation. A value model then
+            learns from those, and otherwise from the rewards themselves.
         accuracy_band: Drop groups whose accuracy is outside [low, high].
         truncated: A response cut off by the length limit counts as `wrong`, or is left out
             (`drop`), or `keep`s its grade.
@@ -93,9 +94,12 @@ class PolicyGradient(Objective):
         if self.refresh_every and step.number > 1 and (step.number - 1) % self.refresh_every == 0:
             self.reference.refresh(step.policy, step.backend.gather)
         size = step.policy.block_size
+        # Only a value model can learn from the rewards themselves, with no group to compare.
+        grouped = self.standardize and any(sample.index for sample in samples)
+        raw = self.value is not None and not (grouped or self.process_reward)
         groups = []
         for group in outcomes_by_prompt(samples, self.truncated, self.speed_reward, size):
-            groups += [group] if (useful := self._teaches(group)) else []
+            groups += [group] if (useful := self._teaches(group, raw)) else []
             step.log("train/groups_dropped", float(not useful))
 
         along = self.process_reward.token_rewards(groups, step) if self.process_reward else {}
@@ -108,8 +112,7 @@ class PolicyGradient(Objective):
                     Example(sample, self._states(sample, step), {"advantage": advantage})
                 )
                 if self.value or self.process_reward:
-                    # Beside process rewards, which are standardised, the outcome is too.
-                    last = advantage if self.process_reward else outcome.reward
+                    last = outcome.reward if raw else advantage
                     rounds = trajectory.rounds[: trajectory.length]
                     rewards = on_last_round(rounds, len(rounds), last) + along.get(id(sample), 0.0)
                     self._token_rewards[examples[-1]] = rewards
@@ -135,7 +138,7 @@ class PolicyGradient(Objective):
         ratio = (logprob - tokens.data["old"]).clamp(-10, 10).exp()
         plain = ratio * advantage
         clipped = ratio.clamp(1 - self.clip_low, 1 + self.clip_high) * advantage
-        drift = logprob - tokens.data["anchor"]
+        drift = (logprob - tokens.data["anchor"]).clamp(min=-10)
         kl = torch.expm1(-drift) + drift
         step.log("train/clip_fraction", clipped < plain)
         step.log("train/kl", kl)
@@ -172,8 +175,17 @@ class PolicyGradient(Objective):
             (0 <= low <= high <= 1, "accuracy_band must be [low, high], between 0 and 1"),
             (self.truncated in get_args(Truncation), "truncated must be wrong, drop or keep"),
             (0 <= self.gamma <= 1 >= self.gae_lambda >= 0, "gamma and gae_lambda lie in [0, 1]"),
+            (
+                bool(self.value or self.process_reward) or self.gamma == self.gae_lambda == 1,
+                "gamma and gae_lambda need a value model or a process reward",
+            ),
+            (
+                not self.speed_reward or setting.rollout.unmasking in ("dynamic", "entropy"),
+                "speed_reward needs rounds that can vary: model.rollout.unmasking dynamic or entropy",
+            ),
             *state_checks(self.states, self.shrink, self.mask_rate),
         )
+        setting.require_reference("PolicyGradient", self.reference.name)
         setting.require_rows("PolicyGradient", "graders")
 
     def frozen_models(self) -> dict[str, Frozen]:
@@ -190,12 +202,12 @@ class PolicyGradient(Objective):
         scale = self.value.lr_scale if self.value else 1.0
         return [group | {"lr_scale": scale} for group in super().parameter_groups()]
 
-    def _teaches(self, group: list[Outcome]) -> bool:
+    def _teaches(self, group: list[Outcome], raw: bool) -> bool:
         if not group or not in_band(group, self.accuracy_band):
             return False
         if self.process_reward:
             return len(group) > 1
-        return self.value is not None or len({outcome.reward for outcome in group}) > 1
+        return raw or len({outcome.reward for outcome in group}) > 1
 
     def _states(self, sample: Sample, step: Step) -> States:
         if self.states == "all":

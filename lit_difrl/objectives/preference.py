@@ -49,6 +49,7 @@ class DPO(Objective):
     def check(self, setting: Setting) -> None:
         require(type(self).__name__, (self.beta > 0, "beta must be above 0"))
         setting.require_rows(type(self).__name__, "chosen")
+        setting.require_reference(type(self).__name__, self.reference.name)
 
     def frozen_models(self) -> dict[str, Frozen]:
         return {"reference": self.reference}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,6 +35,7 @@ class ProcessReward:
         max_new_tokens: The longest verdict of `model`.
         temperature: The temperature of `model`.
         batch_size: The verdicts that `model` writes at once.
+        chat_options: Arguments of `model`'s chat template. null: `enable_thinking: false`.
         offload: Keep `model` on the CPU between uses.
     """
 
@@ -46,6 +48,7 @@ class ProcessReward:
         max_new_tokens: int = 512,
         temperature: float = 0.7,
         batch_size: int = 32,
+        chat_options: dict[str, Any] | None = None,
         offload: bool = False,
     ) -> None:
         require(
@@ -60,7 +63,10 @@ class ProcessReward:
         self.function, self.every, self.votes = function, every, votes
         self._judge = None
         if model is not None:
-            self._judge = ModelJudge(model, max_new_tokens, temperature, batch_size, offload)
+            options = {"enable_thinking": False} if chat_options is None else chat_options
+            self._judge = ModelJudge(
+                model, max_new_tokens, temperature, batch_size, options, offload
+            )
 
     def load(self, dtype: torch.dtype) -> None:
         if self._judge:

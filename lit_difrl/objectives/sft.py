@@ -12,7 +12,7 @@ from lit_difrl.training.head import Tokens
 from lit_difrl.training.objective import Mean, Objective, Setting
 from lit_difrl.training.states import state_checks
 from lit_difrl.training.step import Step
-from lit_difrl.types import Origin, Row, Sample
+from lit_difrl.types import Sample
 
 
 class SFT(Objective):
@@ -42,9 +42,6 @@ class SFT(Objective):
             *state_checks(self.states, 1, self.mask_rate),
         )
         setting.require_rows("SFT", "response")
-
-    def origins(self, row: Row, chance: float) -> tuple[Origin, ...]:
-        return () if row.response is None else ("response",)
 
     def prepare(self, samples: list[Sample], step: Step) -> list[Example]:
         coupled = self.states == "coupled"

@@ -41,7 +41,7 @@ class Adapter(nn.Module):
             for name, layer in model.named_modules()
             if isinstance(layer, peft.tuners.lora.LoraLayer)
         }
-        self.mask_id = mask_id
+        self.lora, self.mask_id = lora, mask_id
         self.mask_embedding = nn.Parameter(
             model.get_input_embeddings().weight[mask_id].detach().clone()
         )

@@ -149,6 +149,20 @@ class Policy(nn.Module):
         )
         return plain.requires_grad_(False).eval()
 
+    def sampling_copy(self, dtype: torch.dtype, device: torch.device, gather: Gather) -> Policy:
+        """A plain copy, but with the adapter beside the weights where bf16 would round it away."""
+        adapter = self.adapter
+        if adapter is None or not adapter.enabled or dtype == torch.float32:
+            return self.plain_copy(dtype, device, gather)
+        with adapter.off():
+            plain = self.plain_copy(dtype, device, gather)
+        plain.adapter = Adapter(plain.model, adapter.lora, self.mask_id)
+        for name in filter(adapter.factors, source_parameters(self.model)):
+            with gather(factors := adapter.factors(name)):
+                for copied, factor in zip(plain.adapter.factors(name), factors, strict=True):
+                    copied.data = factor.data.to(device, dtype, copy=True)
+        return plain.requires_grad_(False).eval()
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Move and cast as any module does, but keep the rotary frequencies in fp32.
 

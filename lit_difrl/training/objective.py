@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_difrl.errors import UserError
-from lit_difrl.policy import ModelInfo, Policy, PolicyConfig
+from lit_difrl.policy import ModelInfo, Policy, PolicyConfig, inspect_model
 from lit_difrl.sampling import Decoding
 from lit_difrl.training.example import Example
 from lit_difrl.training.forward import Forward
@@ -42,6 +42,13 @@ class Setting:
     rollout: Decoding
     samples_per_prompt: int
     stream: PromptStream
+    causal: bool
+    """Whether the policy runs autoregressively: in blocks of one, with a shift."""
+
+    def require_reference(self, owner: str, name: str | None) -> None:
+        """Refuse a named reference model that has never learnt to denoise."""
+        if name and not self.causal and inspect_model(name).autoregressive:
+            raise UserError(f"{owner}: the reference {name} must be a block-diffusion model")
 
     def require_rows(self, owner: str, field: Literal["graders", "response", "chosen"]) -> None:
         """Refuse training data in which no row has that field, and warn if only some do."""
@@ -85,6 +92,8 @@ class Objective(nn.Module):
 
     def origins(self, row: Row, chance: float) -> tuple[Origin, ...]:
         """Where the row's responses come from. `chance` is a draw between 0 and 1."""
+        if self.offline:
+            return () if row.response is None else ("response",)
         return ("rollout",)
 
     def annotate(self, examples: list[Example], step: Step) -> None:

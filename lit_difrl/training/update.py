@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ from lit_difrl.training.step import Step
 from lit_difrl.types import Sample, UpdateResult
 
 SMALLEST_BUDGET = 64
+T = TypeVar("T")
 
 
 @dataclass
@@ -76,7 +77,7 @@ class Updater:
 
         norms = []
         for index, share in enumerate(queue):
-            losses = self._fit(objective, share, step, probe=index == 0)
+            losses = self._fit(partial(self._run, objective, share, step, index == 0), step)
             norm = step.backend.step(self.config.max_grad_norm)
             skipped = not math.isfinite(norm)
             self._count(skipped, step)
@@ -96,7 +97,8 @@ class Updater:
     def assess(self, objective: Objective, samples: list[Sample], step: Step) -> None:
         """Log what one update on all the samples would, and change nothing."""
         for share in self._prepare(objective, samples, step, None):
-            _log_losses(objective, self._run(objective, share, step, probe=False), step)
+            losses = self._fit(partial(self._run, objective, share, step, probe=False), step)
+            _log_losses(objective, losses, step)
 
     def state_dict(self) -> dict[str, Any]:
         return {"skipped_in_a_row": self.skipped_in_a_row}
@@ -121,15 +123,15 @@ class Updater:
         shares = plan_updates(examples, sequences, step.key("order"), ranks.rank, ranks.size)
         own = [example for share in shares for example in share.own]
         for number, (_, _, term) in enumerate(objective.parts()):
-            term.annotate(_of_part(own, number), step)
+            self._fit(partial(term.annotate, _of_part(own, number), step), step)
         return shares
 
-    def _fit(self, objective: Objective, share: Share, step: Step, probe: bool) -> list[float]:
-        """Accumulate one update's gradient, in smaller micro-batches if memory runs out."""
+    def _fit(self, work: Callable[[], T], step: Step) -> T:
+        """Do `work`, again in smaller micro-batches if memory runs out."""
         while True:
             try:
                 with step.tentatively():
-                    return self._run(objective, share, step, probe)
+                    return work()
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -140,7 +142,8 @@ class Updater:
                         f"{budget}) or model.rollout.max_new_tokens, or set "
                         "model.policy.gradient_checkpointing"
                     ) from error
-            step.backend.discard()
+            if torch.is_grad_enabled():
+                step.backend.discard()
             release_memory()
             step.micro_batch_tokens = self._budget_that_fits = budget // 2
             warnings.warn(

@@ -1,12 +1,14 @@
 """Objectives with more parts than a token loss, against plain loops."""
 
+import math
+
 import pytest
 import torch
 
 from lit_difrl.objectives import DPO, IPO, SFT, Distill, PolicyGradient, ValueModel, WeightedSum
 from lit_difrl.policy.config import Lora
 from tests.training import plain
-from tests.training.helpers import Bench, assert_same_gradients, graded, row
+from tests.training.helpers import Bench, adam, assert_same_gradients, graded, row
 from tests.training.plain import Plain
 
 PAIRS = [row("a", chosen="yes, it is", rejected="no"), row("bc", chosen="", rejected="never")]
@@ -72,7 +74,9 @@ def test_a_sum_may_mix_rollouts_and_references(folders):
 
 @pytest.mark.parametrize("backbone", ["shared", "own"])
 def test_the_value_model_reads_each_token_in_the_state_it_was_revealed_from(folders, backbone):
-    objective = PolicyGradient(value=ValueModel(backbone), truncated="keep", kl_weight=0.0)
+    objective = PolicyGradient(
+        value=ValueModel(backbone), truncated="keep", kl_weight=0.0, standardize=False
+    )
     bench = Bench(folders["qwen2"], objective, update={"micro_batch_tokens": 20})
     samples = graded(
         bench.sample([5], 2, max_new_tokens=6, threshold=0.04), lambda s: s.index + 0.5
@@ -143,3 +147,39 @@ def test_the_off_policy_share_picks_rows_that_have_a_response(folders):
     picks = [objective.origins(row(response="x"), step.chance(slot)) for slot in range(400)]
     assert picks.count(("response",)) == pytest.approx(100, abs=30)
     assert objective.origins(row(), 0.0) == ("rollout",)
+
+
+@pytest.mark.parametrize("old", ["sampler", "recompute"])
+def test_a_second_pass_is_measured_against_the_policy_that_sampled(folders, old):
+    objective = PolicyGradient(truncated="keep", old_logprobs=old)
+    once = Bench(folders["qwen3"], objective, adam(1e-3))
+    twice = Bench(folders["qwen3"], objective, adam(1e-3), update={"passes": 2})
+    sampler, samples = Plain(once.policy), graded(once.sample([5], 2, max_new_tokens=6))
+    examples = objective.prepare(samples, once.step())
+    once.train(samples)
+    moved = Plain(once.policy)
+    loss = plain.policy_gradient(moved, sampler, sampler, examples, objective, 1.0)
+
+    metrics = twice.train(samples)
+    assert metrics["train/logprob_gap"] < 1e-5
+    assert metrics["train/clip_fraction"] > 0
+    assert_same_gradients(twice.gradients[1], moved.gradients(loss))
+
+
+def test_a_second_pass_finds_the_preference_margin_again(folders):
+    bench = Bench(folders["qwen2"], DPO(), adam(1e-3), update={"passes": 2})
+    bench.train(bench.references(PAIRS, "chosen", "rejected"))
+    first, second = (update.loss for update in bench.updates)
+    assert first == pytest.approx(math.log(2))
+    assert second < first - 0.05
+
+
+def test_distillation_on_references(folders):
+    bench = Bench(folders["qwen3"], Distill(off_policy_share=1.0, score_stop_token=False))
+    teacher, student = Plain(bench.policy), Plain(bench.policy)
+    samples = bench.references([row(response="so it is")], "response")
+    loss = plain.distill(
+        student, teacher, bench.objective.prepare(samples, bench.step()), Distill()
+    )
+    assert bench.train(samples)["train/off_policy"] == 1
+    assert_same_gradients(bench.gradients[0], student.gradients(loss))

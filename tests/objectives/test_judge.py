@@ -10,7 +10,7 @@ CPU = torch.device("cpu")
 
 
 def judge(folder, batch_size, max_new_tokens=6):
-    made = ModelJudge(str(folder), max_new_tokens, 1.0, batch_size, offload=True)
+    made = ModelJudge(str(folder), max_new_tokens, 1.0, batch_size, {}, offload=True)
     made.load(torch.float32)
     return made
 

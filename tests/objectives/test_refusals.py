@@ -1,8 +1,16 @@
 """A combination that cannot work is refused by name, before any weights are read."""
 
 import pytest
+import torch
 
+from lit_difrl.objectives import Objective
 from tests.runs import Run
+
+
+class Scaled(Objective):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.ones(()))
 
 
 def objective(name, samples=2, **settings):
@@ -13,6 +21,7 @@ def objective(name, samples=2, **settings):
 
 
 PROMPTS_ONLY = {"data.train": [{"source": "samples/prompts"}]}
+STATIC = {"model.rollout.unmasking": "static"}
 TERM = {"class_path": "lit_difrl.objectives.PolicyGradient"}
 
 
@@ -23,6 +32,9 @@ TERM = {"class_path": "lit_difrl.objectives.PolicyGradient"}
         (objective("PolicyGradient") | PROMPTS_ONLY, "cannot be graded"),
         (objective("PolicyGradient") | {"model.rollout.temperature": 0}, "temperature must be"),
         (objective("PolicyGradient", refresh_every=2), "need kl_anchor: reference"),
+        (objective("PolicyGradient", gamma=0.9), "need a value model"),
+        (objective("PolicyGradient", speed_reward=1) | STATIC, "rounds that can vary"),
+        ({"model.objective": {"class_path": f"{__name__}.Scaled"}}, "own parameters cannot train"),
         (objective("DPO"), "no pair of `chosen` and `rejected`"),
         (objective("SFT"), "have no `response`"),
         (objective("Distill", off_policy_share=0.5), "rows with a `response`"),
@@ -49,3 +61,8 @@ def test_a_block_diffusion_checkpoint_is_no_teacher(tmp_path):
     assert "the teacher must be autoregressive" in run.refused("fit", *second)
     run.fit(*second, "--model.objective.teacher", run.model)
     assert run.column("train/loss", tmp_path / "2")[1] > 0
+
+
+def test_an_autoregressive_model_is_no_reference(tmp_path):
+    settings = objective("PolicyGradient", kl_anchor="reference", reference=str(tmp_path / "model"))
+    assert "must be a block-diffusion model" in Run(tmp_path, settings).refused("fit")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from lit_difrl.objectives import DPO, IPO, PolicyGradient, ProcessReward, Tokens
+from lit_difrl.objectives import DPO, IPO, PolicyGradient, ProcessReward, Tokens, ValueModel
 from lit_difrl.objectives.advantages import group_advantages, returns_and_advantages
 from lit_difrl.objectives.divergences import jensen_shannon, kl, with_rest
 from lit_difrl.objectives.judge import read_vote
@@ -147,3 +147,12 @@ def test_votes_are_read_from_the_last_box(reply, vote):
 def test_pair_losses():
     assert DPO(beta=0.5).pair_loss(torch.tensor(2.0)) == pytest.approx(ln(1 + 1 / math.e))
     assert IPO(beta=0.1).pair_loss(torch.tensor(2.0)) == pytest.approx(9)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "standardize", "outcomes"),
+    [((3, 1), True, [1, -1]), ((3, 1), False, [3, 1]), ((3,), True, [3]), ((3, 3), True, [])],
+)
+def test_the_outcome_that_a_value_model_learns(folders, rewards, standardize, outcomes):
+    examples, _ = prepared(folders, group(*rewards), value=ValueModel(), standardize=standardize)
+    assert [float(e.data["return"][0]) for e in examples] == pytest.approx(outcomes, abs=1e-5)

@@ -97,7 +97,7 @@ def distill(student, teacher, examples, objective):
 def clipped_loss(logprob, old, anchor, advantage, objective):
     ratio = (logprob - old).clamp(-10, 10).exp()
     clipped = ratio.clamp(1 - objective.clip_low, 1 + objective.clip_high)
-    drift = logprob - anchor
+    drift = (logprob - anchor).clamp(min=-10)
     penalty = objective.kl_weight * ((-drift).exp() - 1 + drift)
     return -min(ratio * advantage, clipped * advantage) + penalty
 

@@ -6,7 +6,8 @@ import torch
 
 from lit_difrl.errors import UserError
 from lit_difrl.objectives import SFT, Distill, PolicyGradient
-from lit_difrl.policy import vocabulary
+from lit_difrl.policy import Lora, vocabulary
+from lit_difrl.rollout import whole_model
 from tests.tiny import TURN_END
 from tests.training.helpers import Bench, adam, assert_same_gradients, graded, row
 
@@ -127,3 +128,25 @@ def test_a_loss_of_the_wrong_shape_is_named(folders):
     bench = Bench(folders["qwen3"], Spoiled(lambda losses, *_: losses.mean()))
     with pytest.raises(UserError, match="Spoiled.loss must give one value for each token"):
         bench.train(bench.sample([5]))
+
+
+def test_running_out_of_memory_in_the_teachers_pass_is_retried_too(folders):
+    class Heavy(Distill):
+        def annotate(self, examples, step):
+            if step.micro_batch_tokens > 2048:
+                exhaust_memory()
+            super().annotate(examples, step)
+
+    bench = Bench(folders["qwen3"], Heavy())
+    with pytest.warns(UserWarning, match="2048 tokens"):
+        assert bench.train(bench.sample([5]))["train/updates"] == 1
+
+
+def test_in_bf16_the_sampler_still_sees_a_young_adapter(folders):
+    bench = Bench(folders["qwen2"], Distill(), precision="bf16-mixed", lora=Lora(rank=2))
+    bench.perturb(0.01)
+    trained = {name: p for name, p in bench.policy.named_parameters() if p.requires_grad}
+    with whole_model(bench.policy, bench.backend) as sampler:
+        assert {parameter.dtype for parameter in sampler.parameters()} == {torch.bfloat16}
+        assert all(torch.equal(sampler.get_parameter(n), p.bfloat16()) for n, p in trained.items())
+    assert bench.train(bench.sample([5, 6]))["train/logprob_gap"] < 0.05
