@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import ctypes
 import gc
 import platform
@@ -106,6 +107,20 @@ def peak_memory(work: Work, device: torch.device = CPU) -> int:
         done.set()
         watcher.join()
     return int(max(resident) - resident[0])
+
+
+def seconds_and_memory(work: Work, device: torch.device = CPU) -> tuple[float, int]:
+    """`seconds` and `peak_memory` of one and the same call."""
+    taken: list[float] = []
+    peak = peak_memory(lambda: taken.append(seconds(work, device)), device)
+    return taken[0], peak
+
+
+def positive(text: str) -> int:
+    """An argparse type."""
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
 
 
 def _synchronize(device: torch.device) -> None:

@@ -2,7 +2,7 @@
 
 A token attends to its own block, both ways, and to the finished blocks before it. Every forward
 is one flat row of T tokens and brings its own `block_attention`, a callable that knows where
-those blocks are: here for packed sequences, in `sampling/cache.py` for the KV cache.
+those blocks are: here for packed sequences, in `sampling` for the KV cache.
 
 Shapes: T tokens, H query heads, K key and value heads, D head size.
 """

@@ -43,13 +43,13 @@ def block_mask(spans: Spans, device: torch.device) -> BlockMask:
     # A single tile would be compiled as a special case.
     length = max(2, -(-len(spans) // TILE)) * TILE
     spans = np.pad(spans, ((0, length - len(spans)), (0, 0), (0, 0)))
-    bounds = [
-        [torch.tensor(bound, dtype=torch.int32, device=device) for bound in span]
-        for span in np.ascontiguousarray(spans.transpose(1, 2, 0))
-    ]
+    bounds = torch.tensor(spans, dtype=torch.int32, device=device)
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        inside = [(start[query] <= key) & (key < end[query]) for start, end in bounds]
+        inside = [
+            (bounds[query, span, 0] <= key) & (key < bounds[query, span, 1])
+            for span in range(bounds.shape[1])
+        ]
         return reduce(torch.logical_or, inside)
 
     def listed(tiles: NDArray[np.bool_]) -> list[Tensor]:

@@ -1,7 +1,6 @@
-"""A paged KV cache, and attention that reads it in place.
+"""A paged KV cache.
 
-Shapes: T tokens, H query heads, K key and value heads, D head size, P pages of S tokens, and Q
-queries of a page's sequence.
+Shapes: T tokens, K key and value heads, D head size.
 """
 
 from __future__ import annotations
@@ -49,7 +48,6 @@ class PagedCache:
         shape = (pages + 1, heads, page_tokens, size)
         self.keys = [_zeros(shape, dtype, device) for _ in range(config.num_hidden_layers)]
         self.values = [_zeros(shape, dtype, device) for _ in range(config.num_hidden_layers)]
-        self.query_heads: int = config.num_attention_heads
         self.pages, self.page_tokens, self.device = pages, page_tokens, device
         self.used = 0
         self.owner = np.full(pages + 1, FREE)
@@ -97,63 +95,13 @@ class PagedCache:
         size = self.page_tokens
         return self.table[slots, positions // size] * size + positions % size
 
-    def rows_of(self, cells: Tensor) -> Tensor:
-        """[T * K]: where each head of each cell is, in a pool viewed as rows of D."""
-        _, heads, size, _ = self.keys[0].shape
-        head = torch.arange(heads, device=cells.device)
-        return ((cells[:, None] // size * heads + head) * size + cells[:, None] % size).flatten()
+    def split(self, cells: Tensor) -> tuple[Tensor, Tensor]:
+        """The page of each cell, and its place there."""
+        return cells // self.page_tokens, cells % self.page_tokens
 
-    def write(self, layer: int, rows: Tensor, key: Tensor, value: Tensor) -> None:
-        for pool, new in ((self.keys[layer], key), (self.values[layer], value)):
-            pool.view(-1, pool.shape[-1]).index_copy_(0, rows, new.flatten(0, 1))
-
-
-def _product(left: Tensor, right: Tensor) -> Tensor:
-    """A batched matrix product with an fp32 result."""
-    if left.is_cuda and right.dtype != torch.float32:
-        return torch.bmm(left.to(right.dtype), right, out_dtype=torch.float32)
-    return torch.bmm(left.float(), right.float())
-
-
-class PagedAttention:
-    """One round's attention. Queries go to the pages, so the cache is read once and never copied.
-
-    Each page is scored against the queries of its own sequence, and a softmax across pages joins
-    the results. The cost follows the tokens in the cache, whatever the spread of lengths.
-
-    Args:
-        cache: Receives this round's keys and values before they are read.
-        cells: [T], where each token is cached.
-        queries: [P, Q], the tokens that read each page.
-        visible: [P, Q], how many of the page's leading cells each of them sees.
-    """
-
-    def __init__(self, cache: PagedCache, cells: Tensor, queries: Tensor, visible: Tensor) -> None:
-        self.cache, self.pages = cache, queries.shape[0]
-        self.write_rows = cache.rows_of(cells)
-        key_heads, heads = cache.keys[0].shape[1], cache.query_heads
-        head = torch.arange(heads, device=cells.device).view(key_heads, 1, -1)
-        rows = queries[:, None, :, None] * heads + head  # [P, K, Q, H / K]
-        self.rows = rows.flatten()
-        hidden = torch.arange(cache.page_tokens, device=cells.device) >= visible[..., None]
-        bias = torch.where(hidden, -torch.inf, 0.0)[:, None, :, None]
-        self.bias = bias.expand(*rows.shape, -1).reshape(-1, cache.page_tokens)
-
-    def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
-    ) -> Tensor:
-        self.cache.write(layer, self.write_rows, key, value)
-        keys = self.cache.keys[layer][: self.pages].flatten(0, 1)
-        values = self.cache.values[layer][: self.pages].flatten(0, 1)
-        flat, rows, size = query.flatten(0, 1), self.rows, query.shape[-1]
-
-        scores = _product(flat.index_select(0, rows).view(keys.shape[0], -1, size), keys.mT)
-        scores = torch.add(self.bias, scores.view_as(self.bias), alpha=scale)
-        peak = scores.new_full(flat.shape[:1], -1e30)
-        peak.scatter_reduce_(0, rows, scores.amax(-1), "amax")
-        weights = scores.sub_(peak.index_select(0, rows)[:, None]).exp_()
-        # Padding tokens read no page; their total stays above 0.
-        total = torch.full_like(peak, 1e-30).index_add_(0, rows, weights.sum(-1))
-        partial = _product(weights.view(keys.shape[0], -1, keys.shape[1]), values)
-        output = partial.new_zeros(flat.shape).index_add_(0, rows, partial.view(-1, size))
-        return output.div_(total[:, None]).to(query.dtype).view(query.shape)
+    def write(self, layer: int, where: tuple[Tensor, Tensor], key: Tensor, value: Tensor) -> None:
+        """Store keys and values [T, K, D] in cells that have been `split`."""
+        pages, places = where
+        # Not through a view: compiled, that would copy the whole cache in every round.
+        self.keys[layer][pages, :, places] = key
+        self.values[layer][pages, :, places] = value

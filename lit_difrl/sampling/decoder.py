@@ -100,28 +100,34 @@ class Decoder:
         positions = starts[:, None] + offsets
         count = self.padded(len(slots))
 
-        # Each slot has one or two blocks of queries, and each block sees up to its own end.
-        block, end = np.zeros((2, spare, 2 if self.static or len(closing) else 1), np.int64)
-        block[active], end[active, 0] = np.arange(len(active))[:, None], self.start[active] + size
-        block[closing, -1], end[closing, -1] = (
-            np.arange(len(active), len(slots)),
-            self.start[closing],
-        )
-        owner, place = cache.owner[: cache.used], cache.place[: cache.used]
-        queries = (block[owner, :, None] * size + offsets).reshape(cache.used, -1)
-        visible = (end[owner] - place[:, None] * cache.page_tokens).repeat(size, axis=1)
-        pages = min(self.padded(cache.used), cache.pages)
-
         return [
             _pad(np.concatenate([self.tokens[active], self.previous[closing]]), count),
             _pad(positions, count),
             _pad(cache.locate(slots[:, None], positions), count, cache.pages * cache.page_tokens),
-            # Padding adds zeros; spread over all queries, they do not queue for one address.
-            torch.from_numpy(np.resize(queries, (pages, queries.shape[1]))),
-            _pad(visible, pages),
             _pad(slots, count),
             _pad(np.concatenate([np.full_like(active, spare), closing]), count, spare),
+            *self.readings(active, closing),
         ]
+
+    def readings(self, active: Indices, closing: Indices) -> list[Tensor]:
+        """Which blocks read each page, as `PagedAttention` takes them."""
+        cache = self.cache
+        # Each slot has its block and perhaps a finished one, and each sees up to its own end.
+        block, end = np.zeros((2, len(self.start), 2), np.int64)
+        block[active] = np.arange(len(active))[:, None]
+        block[closing, 1] = len(active) + np.arange(len(closing))
+        end[active, 0], end[closing, 1] = self.start[active] + self.size, self.start[closing]
+        owner, place = cache.owner[: cache.used], cache.place[: cache.used]
+        readers, visible = block[owner], end[owner] - place[:, None] * cache.page_tokens
+
+        again = np.flatnonzero(visible[:, 1] > 0)
+        if self.static or 2 * len(again) > cache.used:
+            pages = min(self.padded(cache.used), cache.pages)
+            # Padding adds zeros; spread over all blocks, they do not queue for one address.
+            return [torch.from_numpy(np.resize(readers, (pages, 2))), _pad(visible, pages)]
+        # Copying the few pages that are read twice costs less than reading all of them twice.
+        once = [np.concatenate([x[:, :1], x[again, 1:]]) for x in (readers, visible)]
+        return [torch.from_numpy(x) for x in ([*once, again] if len(again) else once)]
 
     def head_inputs(self, active: Indices, blocks: int) -> list[Tensor]:
         masked = self.masked[active]

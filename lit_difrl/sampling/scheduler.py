@@ -99,9 +99,9 @@ class Scheduler:
 
     def _copy_in(self, slot: int, length: int, prefix: Prefix) -> None:
         cells = self.cache.locate(np.array(slot), np.arange(length))
-        rows = self.cache.rows_of(torch.from_numpy(cells).to(self.cache.device))
+        where = self.cache.split(torch.from_numpy(cells).to(self.cache.device))
         for layer, (key, value) in enumerate(prefix.layers):
-            self.cache.write(layer, rows, key, value)
+            self.cache.write(layer, where, key, value)
         self.decoder.step.last_hidden[slot] = prefix.last_hidden
 
     def _grow(self, slot: int) -> None:

@@ -1,6 +1,6 @@
 """The device's part of a round: two functions of tensors alone, with no host synchronisation.
 
-Shapes: N blocks of B tokens, R masked positions, P pages, Q queries of a page.
+Shapes: N blocks of B tokens, R masked positions.
 """
 
 from __future__ import annotations
@@ -13,10 +13,12 @@ from torch import Tensor
 
 from lit_difrl.policy import Policy
 from lit_difrl.policy.fast_path import FastPath
-from lit_difrl.policy.vocabulary import chunk_rows, logits_without
-from lit_difrl.sampling.cache import PagedAttention, PagedCache
+from lit_difrl.policy.vocabulary import chunk_rows
+from lit_difrl.sampling.cache import PagedCache
 from lit_difrl.sampling.config import Decoding
 from lit_difrl.sampling.graphs import CudaGraphs
+from lit_difrl.sampling.paged_attention import PagedAttention
+from lit_difrl.sampling.products import Projections, round_logits
 from lit_difrl.sampling.unmasking import choose, draw
 
 COMPILE = FastPath("compiling the decode step")
@@ -32,30 +34,31 @@ class Step:
             slots + 1, policy.hidden_size, dtype=policy.dtype, device=policy.device
         )
         """Of each slot's last finished token, for `shift`. The extra row takes unwanted writes."""
+        self.projections = Projections(policy.model.model)
 
     def run(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
         """Call `body` or `head` with inputs that may be on the host."""
-        return function(*(x.to(self.cache.device) for x in inputs))
+        with self.projections.weight_first():
+            return function(*(x.to(self.cache.device) for x in inputs))
 
     def body(
         self,
         token_ids: Tensor,
         positions: Tensor,
         cells: Tensor,
-        queries: Tensor,
-        visible: Tensor,
         slots: Tensor,
         closing: Tensor,
+        *readings: Tensor,
     ) -> Tensor:
         """[N * B, hidden]: the hidden state that predicts each position.
 
         Args:
             token_ids, positions, cells: [N, B].
-            queries, visible: [P, Q], as `PagedAttention` takes them.
             slots: [N], the slot of each block.
             closing: [N], the same for a finished block, and the extra row for any other.
+            readings: Which blocks read each page, as `PagedAttention` takes them.
         """
-        attention = PagedAttention(self.cache, cells.flatten(), queries, visible)
+        attention = PagedAttention(self.cache, cells, *readings)
         hidden = self.policy(token_ids.flatten(), positions.flatten(), attention)
         if not self.policy.shift:
             return hidden
@@ -70,7 +73,7 @@ class Step:
         weight, mask_id = self.policy.head.weight, self.policy.mask_id
         chunks = -(-rows.shape[0] // chunk_rows(weight))
         drawn = [
-            draw(logits_without(hidden, weight, mask_id), uniform, self.decoding)
+            draw(round_logits(hidden, weight, mask_id), uniform, self.decoding)
             for hidden, uniform in zip(
                 predictors[rows].chunk(chunks), uniforms.chunk(chunks), strict=True
             )

@@ -8,7 +8,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from lit_difrl.policy.fast_path import FastPath
-from lit_difrl.sampling import Decoding, Engine, engine, step
+from lit_difrl.sampling import Decoding, Engine, engine, products, step
 from lit_difrl.sampling.decoder import _bucket
 from tests.sampling.helpers import load, random_requests
 from tests.sampling.plain import assert_same
@@ -23,6 +23,7 @@ def compile_with(monkeypatch):
         monkeypatch.setattr(step, "_compiled_body", lambda: compiled)
         monkeypatch.setattr(step, "COMPILE", FastPath(step.COMPILE.name))
         monkeypatch.setattr(engine, "Step", step.CompiledStep)
+        monkeypatch.setattr(products, "_runs_on_mkl", lambda weight: False)  # as on a GPU
 
     yield use
     torch.compiler.reset()

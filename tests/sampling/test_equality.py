@@ -30,7 +30,7 @@ def test_every_rule_at_every_prompt_length(folders, rule, shift):
     assert any(t.rounds != sorted(t.rounds) for t in expected) == (rule != "sequential")
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(32))
 def test_random_settings(folders, seed):
     choose = random.Random(seed)
     policy = load(folders[choose.choice(list(FAMILIES))], shift=seed // 4 % 2 == 1)

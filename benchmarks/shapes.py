@@ -1,0 +1,69 @@
+"""Qwen3 shapes with random weights, which need no download."""
+
+import torch
+from tokenizers import Tokenizer, models
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
+
+from benchmarks.measure import CPU
+from lit_difrl.policy import Policy
+from lit_difrl.policy.attention import IMPLEMENTATION
+
+CONTEXT = 40_960
+# Layers, hidden size, MLP size, query heads, key and value heads, head size, vocabulary.
+SHAPES = {
+    "tiny": (2, 32, 64, 4, 2, 16, 512),
+    "small": (4, 128, 384, 4, 2, 32, 4096),
+    "0.6B": (28, 1024, 3072, 16, 8, 128, 151_936),
+    "4B": (36, 2560, 9728, 32, 8, 128, 151_936),
+}
+
+
+def random_policy(
+    shape: str,
+    device: torch.device = CPU,
+    dtype: torch.dtype = torch.float32,
+    vocab_size: int | None = None,
+) -> Policy:
+    """A policy with blocks of 4 and no stop token, so that every response runs to its limit."""
+    layers, hidden, mlp, heads, key_heads, head_size, vocabulary = SHAPES[shape]
+    vocabulary = vocab_size or vocabulary
+    config = Qwen3Config(
+        num_hidden_layers=layers,
+        hidden_size=hidden,
+        intermediate_size=mlp,
+        num_attention_heads=heads,
+        num_key_value_heads=key_heads,
+        head_dim=head_size,
+        vocab_size=vocabulary,
+        max_position_embeddings=CONTEXT,
+        tie_word_embeddings=True,
+    )
+    torch.manual_seed(0)
+    with device:
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=dtype, attn_implementation=IMPLEMENTATION
+        )
+    words = models.WordLevel({str(token): token for token in range(vocabulary)}, "0")
+    policy = Policy(
+        model,
+        PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)),
+        source=shape,
+        block_size=4,
+        shift=False,
+        mask_id=vocabulary - 1,
+        stop_ids=(),
+        context=CONTEXT,
+        autoregressive=True,
+    )
+    return policy.eval()
+
+
+def random_prompts(policy: Policy, count: int, length: int) -> list[list[int]]:
+    """Their lengths go through every remainder of the block size, as real prompts' do."""
+    generator = torch.Generator().manual_seed(0)
+    return [
+        torch.randint(
+            policy.mask_id, (length + n % policy.block_size,), generator=generator
+        ).tolist()
+        for n in range(count)
+    ]
