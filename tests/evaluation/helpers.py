@@ -14,6 +14,7 @@ from lightning.pytorch.loggers import Logger
 from lit_difrl.callbacks import StepCallback
 from lit_difrl.data.datamodule import DataModule
 from lit_difrl.data.source import Source
+from lit_difrl.errors import Interrupted
 from lit_difrl.module import DiffusionRL
 from lit_difrl.policy import PolicyConfig
 from lit_difrl.sampling import Decoding
@@ -61,6 +62,17 @@ class SaveAt(StepCallback):
     def on_validation_end(self, trainer, module):
         if trainer.global_step == self.step and self.after_evaluation:
             trainer.save_checkpoint(self.path)
+
+
+class Interrupt(StepCallback):
+    """Ends the evaluation once three responses are on the disk."""
+
+    def on_validation_start(self, trainer, module):
+        def watch():
+            if len(read_lines(module.evaluation_options.journal.folder / "unfinished-0.jsonl")) > 2:
+                raise Interrupted
+
+        module.watchers.append(watch)
 
 
 @dataclass

@@ -2,23 +2,12 @@
 
 import pytest
 
-from lit_difrl.callbacks import Evaluation, StepCallback
+from lit_difrl.callbacks import Evaluation
 from lit_difrl.errors import Interrupted, UserError
 from lit_difrl.policy import PolicyConfig
 from lit_difrl.sampling import Decoding, EngineConfig
-from tests.evaluation.helpers import SAMPLED, read_lines
+from tests.evaluation.helpers import SAMPLED, Interrupt, read_lines
 from tests.tiny import tiny_model
-
-
-class Interrupt(StepCallback):
-    """Ends the evaluation once three responses are on the disk."""
-
-    def on_validation_start(self, trainer, module):
-        def watch():
-            if len(read_lines(module.evaluation_options.journal.folder / "unfinished-0.jsonl")) > 2:
-                raise Interrupted
-
-        module.watchers.append(watch)
 
 
 @pytest.fixture
