@@ -18,7 +18,7 @@ Excerpt = dict[str, Any]
 
 READS_VERSION = 1
 MOST_STEPS = 5
-FIRST_SAMPLES, MOST_SAMPLES = 6, 8
+FIRST_SAMPLES, MOST_SAMPLES = 6, 9
 """The first rows of a set, which are the same at every step, and then its next wrong ones."""
 MOST_TOKENS = 4000
 MOST_CHARACTERS = 2000

@@ -32,12 +32,14 @@ _SCHEDULES = {
 
 def sections(runs: list[Run]) -> dict[str, list[Chart]]:
     names = sorted({name for run in runs for name in run.metrics})
+    repeats = {n for n in names if n.startswith("schedule/") and _repeats_a_chart(runs, n)}
+    names = [name for name in names if name not in repeats]
     scheduled = {n.partition("/")[2]: [n] for n in names if n.startswith("schedule/")}
     tables = {
         "held_out": _HELD_OUT,
         "training": _TRAINING,
         "schedules": _SCHEDULES | scheduled,
-        "time": {"Seconds a step": list(PHASES)},
+        "time": {"Seconds a step": list(PHASES), "Seconds an evaluation": ["time/evaluate"]},
     }
     shown = {name for table in tables.values() for group in table.values() for name in group}
     # The many figures of each set and decoding are in a table, and would bury the others.
@@ -48,6 +50,7 @@ def sections(runs: list[Run]) -> dict[str, list[Chart]]:
         for section, table in tables.items()
     }
     charts["evaluation"] = [*_accuracy(runs), _trade_off(runs), *charts.pop("held_out")]
+    charts["time"].insert(1, _sampling_speed(runs))
     return {section: [c for c in found if c.series] for section, found in charts.items()}
 
 
@@ -56,6 +59,14 @@ def cost_metric(runs: list[Run]) -> tuple[str, str]:
     if all(run.latest("cost/gpu_hours") for run in runs):
         return "cost/gpu_hours", "GPU hour"
     return "cost/device_hours", "device hour"
+
+
+def _repeats_a_chart(runs: list[Run], name: str) -> bool:
+    """A schedule of the length or the threshold is logged under two names."""
+    return any(
+        all(run.metrics[name] == run.metrics.get(other) for run in runs if name in run.metrics)
+        for [other] in _SCHEDULES.values()
+    )
 
 
 def _by_step(runs: list[Run], title: str, names: list[str]) -> Chart:
@@ -109,6 +120,17 @@ def _trade_off(runs: list[Run]) -> Chart:
     ]
     caption = "A point for each decoding, at the last evaluation"
     return Chart("Accuracy against speed", series, "tokens a round", True, caption)
+
+
+def _sampling_speed(runs: list[Run]) -> Chart:
+    lines = []
+    for run in runs:
+        seconds = dict(run.metrics.get("time/rollout", []))
+        tokens = run.metrics.get("rollout/tokens", [])
+        speeds = [(step, count / seconds[step]) for step, count in tokens if seconds.get(step)]
+        lines.append((run, "", thinned(speeds)))
+    caption = "rollout/tokens over time/rollout"
+    return Chart("Tokens sampled a second", _series(runs, lines), caption=caption)
 
 
 def _against(points: Points, spent: Points | None) -> Points:

@@ -32,7 +32,8 @@ def headlines(run: Run) -> list[tuple[str, str, str]]:
             change = f"{metric(name, before)} → " * (first != last) + metric(name, after)
             steps = f"step {first:.0f} to {last:.0f}" if first != last else f"at step {last:.0f}"
             tiles.append((label.capitalize(), change, steps))
-            tiles.append((f"Best {label}", metric(name, best), f"at step {step:.0f}"))
+            if step != last:
+                tiles.append((f"Best {label}", metric(name, best), f"at step {step:.0f}"))
     epochs = run.latest("train/epoch")
     tiles.append(("Steps", number(run.last_step), f"{number(epochs)} epochs" if epochs else ""))
     name, unit = cost_metric([run])

@@ -88,7 +88,7 @@ def test_the_first_rows_and_then_wrong_ones_are_shown_at_a_few_steps(tmp_path):
         write_samples(tmp_path, step, {"greedy": samples})
     shown = read_excerpts(tmp_path)["lookup / greedy"]
     assert list(shown) == [0, 2, 4, 6, 8]
-    assert [int(excerpt["prompt"]) for excerpt in shown[8]] == [0, 1, 2, 3, 4, 5, 9, 19]
+    assert [int(excerpt["prompt"]) for excerpt in shown[8]] == [0, 1, 2, 3, 4, 5, 9, 19, 29]
 
 
 def test_a_long_run_gives_a_small_page_that_keeps_a_gradient_spike(tmp_path):

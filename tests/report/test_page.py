@@ -47,6 +47,9 @@ def test_one_run_shows_its_scores_curves_schedules_and_time(tmp_path, visit):
     }
     last = {"Loss": "2", "Reward": "0.8", "Learning rate": "4e-5", "rollout.temperature": "0.25"}
     assert {title: curves(page, title)[""][-1][1] for title in last} == last
+    assert curves(page, "Tokens sampled a second")[""][0] == ["1", "15"]
+    titles = ["Learning rate", "Length limit, in tokens", "rollout.temperature"]
+    assert page.locator("#schedules h3").all_inner_texts() == titles
     shares = page.locator(".shares li").all_inner_texts()
     assert shares == ["sampling 60%, 6.00s", "grading 10%, 1.00s", "updating 30%, 3.00s"]
 

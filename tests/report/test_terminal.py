@@ -10,9 +10,9 @@ from tests.runs import Run
 
 
 def test_generate_shows_the_denoising_and_leaves_the_response_and_its_speed(folders):
-    prompt, settings = "[red]Hi\x1b]0;title\x07", {"max_new_tokens": 400, "temperature": 0.0}
+    prompt, settings = "[red]Hi\x1b]0;title\x07", {"max_new_tokens": 150, "temperature": 0.0}
     [expected] = load(folders["qwen3"], block_size=32).generate(prompt, **settings)
-    assert expected.length == 400  # long enough for several frames
+    assert expected.length == 150  # long enough for several frames
     options = [f"--{name}={value}" for name, value in settings.items()]
     with terminal():
         main(["generate", str(folders["qwen3"]), prompt, "--block_size=32", *options])
@@ -22,7 +22,7 @@ def test_generate_shows_the_denoising_and_leaves_the_response_and_its_speed(fold
     assert "".join(response).split() == printable(expected.text).replace("\n", "").split()
     rounds = expected.round_count
     assert re.fullmatch(
-        rf"400 tokens in {rounds} rounds: {400 / rounds:.2f} tokens a round, [\d.]+ tokens/s", speed
+        rf"150 tokens in {rounds} rounds: {150 / rounds:.2f} tokens a round, [\d.]+ tokens/s", speed
     )
 
 

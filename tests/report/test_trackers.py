@@ -1,7 +1,6 @@
 """wandb, offline, and TensorBoard: the real clients, and the files that they write."""
 
 import json
-import shutil
 import struct
 import sys
 
@@ -9,6 +8,7 @@ import pytest
 
 from lit_difrl.callbacks import StepCallback
 from tests.runs import Run
+from tests.scale.cluster import LOOPBACK, free_port
 
 BLOCK = 32768
 
@@ -67,33 +67,37 @@ def uploads(folder):
 def test_wandb_gets_everything_and_a_resume_is_the_same_run_but_a_fork_is_not(tmp_path, wandb_home):
     run = Run(tmp_path, {"wandb": {"offline": True, "project": "p", "group": "g"}})
     overlay = ("--config", "wandb", "--ckpt_path", "last")
-    fit(run, wandb_home, *overlay, "--stopping.at_step", 2)
-    # As after a kill in step 4: wandb has heard of a step that the checkpoint has not.
-    shutil.copytree(run.folder / "checkpoints", tmp_path / "at-step-2")
     fit(run, wandb_home, *overlay, "--stopping.at_step", 3)
+    # As after a kill in step 4: wandb has heard of a step that the last checkpoint has not.
     (run.folder / "checkpoints/step-000003.ckpt").unlink()
     fit(run, wandb_home, *overlay)
 
-    first, lost, last = jobs = uploads(run.folder)
+    first, last = jobs = uploads(run.folder)
     assert len({job.run.run_id for job in jobs}) == 1
     assert (first.run.project, first.run.run_group, first.run.display_name) == ("p", "g", "run")
     assert first.config["model"]["policy"]["block_size"] == 4
-    assert [list(job.column("train/loss")) for job in jobs] == [[1, 2], [3], [3, 4]]
+    assert [list(job.column("train/loss")) for job in jobs] == [[1, 2, 3], [3, 4]]
     for name in {name for row in run.rows() for name in row} - {"step"}:
-        assert first.column(name) | last.column(name) == run.column(name), name
+        kept = {step: value for step, value in first.column(name).items() if step <= 2}
+        assert kept | last.column(name) == run.column(name), name
 
     tables = first.column("samples/sums/greedy.path")
-    assert list(tables) == [0, 2] and list(first.column("samples/rollout.path")) == [1]
+    assert list(tables) == [0, 2, 3] and list(first.column("samples/rollout.path")) == [1]
     table = json.loads((first.files / tables[2]).read_text())
-    kept = map(json.loads, (run.folder / "samples/eval-000002.jsonl").read_text().splitlines())
-    assert table["data"] == [[line[column] for column in table["columns"]] for line in kept]
+    lines = map(json.loads, (run.folder / "samples/eval-000002.jsonl").read_text().splitlines())
+    assert table["data"] == [[line[column] for column in table["columns"]] for line in lines]
 
     # The fork starts without wandb, so its own checkpoints must not carry the parent's id.
     fork = ("--trainer.default_root_dir", tmp_path / "fork")
-    run.fit(*fork, "--ckpt_path", tmp_path / "at-step-2/step-000002.ckpt", "--stopping.at_step", 3)
-    fit(run, wandb_home, *fork, *overlay)
-    [forked] = uploads(tmp_path / "fork")
-    assert forked.run.run_id != first.run.run_id
+    start = run.folder / "checkpoints/step-000002.ckpt"
+    assert "Forking after step 2" in run.fit(*fork, "--ckpt_path", start, "--stopping.at_step", 3)
+    two = (*fork, *overlay, "--trainer.devices", 2, "--trainer.strategy", "ddp")
+    cluster = wandb_home | LOOPBACK | {"MASTER_PORT": free_port()}
+    with run.start("fit", *two, environment=cluster | {"LOCAL_RANK": "1"}) as other:
+        assert "step 4/4" in fit(run, cluster | {"LOCAL_RANK": "0"}, *two)
+        assert other.wait() == 0 and "step 4" not in other.output
+    [forked] = uploads(tmp_path / "fork")  # from rank 0 alone
+    assert forked.run.run_id != first.run.run_id and list(forked.column("train/loss")) == [4]
 
 
 class SayImports(StepCallback):
