@@ -113,7 +113,8 @@ def evaluation_follows(trainer: Trainer) -> bool:
     """Whether Lightning is about to evaluate the step that has just ended."""
     fit_loop = trainer.fit_loop
     assert fit_loop._data_fetcher is not None
-    return fit_loop.epoch_loop._should_check_val_fx(fit_loop._data_fetcher)
+    due = fit_loop.epoch_loop._should_check_val_fx(fit_loop._data_fetcher)
+    return due and not fit_loop.epoch_loop.val_loop.skip
 
 
 def log(trainer: Trainer, metrics: Mapping[str, float]) -> None:

@@ -105,15 +105,18 @@ class ZeRO(DeepSpeedStrategy):
         super(DeepSpeedStrategy, self).setup_environment()  # Lightning's insists on CUDA
 
     def setup_distributed(self) -> None:
-        if self.root_device.type == "cuda":
-            return super().setup_distributed()
         import deepspeed
 
-        # Only DeepSpeed's inference engine uses this op, which takes a minute to compile.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        reset_seed()
-        self.set_world_ranks()
-        self._init_deepspeed_distributed()
+        if self.root_device.type == "cuda":
+            super().setup_distributed()
+        else:
+            # Only DeepSpeed's inference engine uses this op, which takes a minute to compile.
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+            reset_seed()
+            self.set_world_ranks()
+            self._init_deepspeed_distributed()
+        # The engine works in a copy of the world group, which it would make without our time-out.
+        deepspeed.utils.groups._WORLD_GROUP = torch.distributed.new_group(timeout=self._timeout)
 
     def setup(self, trainer: Trainer) -> None:
         if self._fitting:

@@ -9,13 +9,19 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerStatus
+
+from lit_difrl.errors import UserError
 
 BEAT_SECONDS = 0.5
 GRACE_SECONDS = 10.0
@@ -24,31 +30,43 @@ SILENCE = timedelta(minutes=10)
 """A process that dies closes its sockets at once. This is for a node that just goes quiet."""
 
 _RUNNING, _FINISHED, _FAILED = range(3)
+_CAUSES: WeakKeyDictionary[Trainer, Future[str | None]] = WeakKeyDictionary()
 
 
 def watch_ranks(trainer: Trainer) -> None:
     """Watch the other ranks until this call of the trainer ends. All ranks must call this."""
     if trainer.world_size > 1:
         group = dist.new_group(backend="gloo", timeout=SILENCE)
+        _CAUSES[trainer] = Future()
         # Not a daemon: the process stays for one more beat, to tell the others how it ended.
         threading.Thread(target=_watch, args=(trainer, group), name="rank-watchdog").start()
 
 
+@contextmanager
+def naming_failed_ranks(trainer: Trainer) -> Iterator[None]:
+    """Put one line in place of the broken collective that another rank's failure causes here."""
+    try:
+        yield
+    except RuntimeError as error:
+        verdict = _CAUSES.get(trainer)
+        if verdict and wait([verdict], GRACE_SECONDS).done and (cause := verdict.result()):
+            raise UserError(_message(trainer, cause)) from error
+        raise
+
+
 def _watch(trainer: Trainer, group: Any) -> None:
-    cause = _wait_for_an_end(trainer, group)
+    verdict = _CAUSES[trainer]
+    verdict.set_result(cause := _wait_for_an_end(trainer, group))
     deadline = time.monotonic() + GRACE_SECONDS
     while cause and _status(trainer) == _RUNNING:
         if time.monotonic() > deadline:
-            message = (
-                f"Rank {trainer.global_rank} stops, because {cause}. Resume with --ckpt_path last."
-            )
-            print(message, file=sys.stderr, flush=True)
+            print(f"error: {_message(trainer, cause)}", file=sys.stderr, flush=True)
             os._exit(1)
         time.sleep(BEAT_SECONDS)
 
 
 def _wait_for_an_end(trainer: Trainer, group: Any) -> str | None:
-    """Exchange statuses until any rank has ended. Returns what went wrong, if anything did."""
+    """Exchange statuses until any rank has ended. Returns what went wrong elsewhere, if anything."""
     while True:
         sent = torch.full((group.size(),), _status(trainer))
         received = torch.empty_like(sent)
@@ -58,11 +76,18 @@ def _wait_for_an_end(trainer: Trainer, group: Any) -> str | None:
         except RuntimeError:
             return "another rank has died or cannot be reached"
         statuses = received.tolist()
+        if statuses[trainer.global_rank] == _FAILED:
+            return None
         if _FAILED in statuses:
             return f"rank {statuses.index(_FAILED)} has failed"
         if _FINISHED in statuses:
             return None
         time.sleep(BEAT_SECONDS)
+
+
+def _message(trainer: Trainer, cause: str) -> str:
+    advice = " Resume with --ckpt_path last." if trainer.state.fn == "fit" else ""
+    return f"Rank {trainer.global_rank} stops, because {cause}.{advice}"
 
 
 def _status(trainer: Trainer) -> int:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.scale.preload"])
+_CONTEXT.set_forkserver_preload(["tests.preload"])
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 PATIENCE_SECONDS = 300
 
@@ -35,6 +35,17 @@ def free_port():
 
 def one_node(rank, size):
     return {"LOCAL_RANK": str(rank)} if size > 1 else {}
+
+
+def two_nodes(rank, size):
+    return {"NODE_RANK": str(rank), "LOCAL_RANK": "0"}
+
+
+def slurm(rank, size):
+    """One task on each node."""
+    job = {"JOB_ID": 7, "JOB_NAME": "fit", "NTASKS": size, "NTASKS_PER_NODE": 1, "NNODES": size}
+    task = {"PROCID": rank, "NODEID": rank, "LOCALID": 0}
+    return {f"SLURM_{name}": str(value) for name, value in (job | task).items()}
 
 
 def launch(function, *args, size=2, environment=one_node):
