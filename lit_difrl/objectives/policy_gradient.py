@@ -181,7 +181,7 @@ class PolicyGradient(Objective):
             ),
             (
                 not self.speed_reward or setting.rollout.unmasking in ("dynamic", "entropy"),
-                "speed_reward needs rounds that can vary: model.rollout.unmasking dynamic or entropy",
+                "speed_reward needs rounds that can vary: dynamic or entropy unmasking",
             ),
             *state_checks(self.states, self.shrink, self.mask_rate),
         )
