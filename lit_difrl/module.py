@@ -20,6 +20,7 @@ from lit_difrl.data.datamodule import DataModule, EvalSet
 from lit_difrl.evaluation import EvaluationOptions, evaluate
 from lit_difrl.health import rollout_metrics
 from lit_difrl.hooks import call_hook
+from lit_difrl.memory import advising_on_memory
 from lit_difrl.objectives import Distill, Objective
 from lit_difrl.policy import Policy, PolicyConfig, load_policy
 from lit_difrl.ranks import Ranks
@@ -174,7 +175,8 @@ class DiffusionRL(LightningModule):
         """Name a stretch of work for the progress display and the profiler, and time it."""
         self.current_phase, started = name, time.perf_counter()
         try:
-            with self.trainer.profiler.profile(f"[DiffusionRL]{name}"):  # type: ignore[attr-defined]
+            profiler = self.trainer.profiler  # type: ignore[attr-defined]
+            with profiler.profile(f"[DiffusionRL]{name}"), advising_on_memory(name):
                 yield
         finally:
             self.current_phase = None
