@@ -15,6 +15,7 @@ from lit_difrl.report.files import write_whole
 from lit_difrl.runs import folder as folders
 from lit_difrl.runs.lock import RunLock
 from lit_difrl.runs.metrics import MetricsFile
+from lit_difrl.training import saved_state
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,10 @@ class RunFolder(Callback):
         if trainer.is_global_zero:
             try:
                 folders.remove_leftovers(self._metrics.folder)
-                self._metrics.open(trainer.global_step if self._start else None)
+                resume = saved_state.is_resume(trainer)
+                if self._start and not resume:
+                    folders.record_parent(self._metrics.folder, self._start)
+                self._metrics.open(trainer.global_step if resume else None)
                 self._save_config(trainer.global_step)
             except OSError as error:
                 raise UserError(self._unwritable(error)) from error

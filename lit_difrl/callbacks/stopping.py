@@ -72,7 +72,7 @@ class Stopping(Callback):
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         assert self.signals is not None
-        self.signals.listen(signal.SIGTERM, signal.SIGINT, self.signals.requeue_signal)
+        self.signals.listen(*self.signals.all)
         module.watchers.append(self._watch)
         if not saved_state.is_resume(trainer):
             self._record = {}
@@ -120,8 +120,7 @@ class Stopping(Callback):
             self.signals.restore()
 
     def on_exception(self, trainer: Trainer, module: Any, error: BaseException) -> None:
-        if self.signals:
-            self.signals.restore()
+        self.teardown(trainer, module, "fit")
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._record)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -12,6 +13,17 @@ from lit_difrl.bundle import bundled
 from lit_difrl.errors import UserError
 from lit_difrl.runs.folder import CONFIG, is_run_config
 
+_REPLACED_WHOLE = (
+    "data.train",
+    "data.eval",
+    "data.stages",
+    "model.evaluation",
+    "schedules.settings",
+    "trainer.callbacks",
+    "trainer.logger",
+)
+"""Emptied before they are set again, or jsonargparse would fill new items in from the old."""
+
 
 def find_configs(argv: list[str]) -> tuple[list[str], list[Path]]:
     """The arguments as the parser takes them, and the config files among them."""
@@ -19,12 +31,11 @@ def find_configs(argv: list[str]) -> tuple[list[str], list[Path]]:
     for word in words:
         option, equals, value = word.partition("=")
         if option not in ("--config", "-c"):
-            arguments.append(word)
+            arguments += [*_emptying([option[2:]]), word]
             continue
         path = _find(value if equals else next(words, ""))
         files.append(path)
-        if argument := _as_argument(path):
-            arguments.append(f"--config={argument}")
+        arguments += _as_arguments(path)
         if is_run_config(path):  # wherever the run has been moved to
             arguments.append(f"--trainer.default_root_dir={path.absolute().parent}")
     return arguments, files
@@ -44,8 +55,8 @@ def _find(name: str) -> Path:
     raise UserError(f"--config {name!r} is neither a file nor a bundled config. {hint}")
 
 
-def _as_argument(path: Path) -> str | None:
-    """The path, or the text where the parser could not read the file. None: it sets nothing."""
+def _as_arguments(path: Path) -> list[str]:
+    """With the text in place of the path, where the parser could not read the file itself."""
     try:
         content = path.read_bytes()
         wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -63,11 +74,23 @@ def _as_argument(path: Path) -> str | None:
         hint = " Indent with spaces, not tabs." * (r"'\t'" in problem)
         raise UserError(f"{path}{where} is not valid YAML: {problem}.{hint}") from error
     if tree is None:
-        return None
+        return []
     if not isinstance(tree, yaml.MappingNode):
         raise UserError(f"{path} is not a config: it needs keys such as `model:` and `data:`.")
     _refuse_repeats(path, tree, set())
-    return text if wide or not path.is_file() else str(path)
+    return [*_emptying(_keys(tree)), f"--config={text if wide or not path.is_file() else path}"]
+
+
+def _emptying(keys: Iterable[str]) -> list[str]:
+    return [f"--{key}=null" for key in keys if key in _REPLACED_WHOLE]
+
+
+def _keys(tree: yaml.MappingNode) -> Iterator[str]:
+    """The dotted names of the first two levels."""
+    for key, group in tree.value:
+        yield str(key.value)
+        if isinstance(group, yaml.MappingNode):
+            yield from (f"{key.value}.{inner.value}" for inner, _ in group.value)
 
 
 def _refuse_repeats(path: Path, node: yaml.Node, seen: set[int]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -37,9 +38,19 @@ def plain_messages() -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         for message in _NOT_APPLICABLE:
             warnings.filterwarnings("ignore", message)
+        for stream in (sys.stdout, sys.stderr):
+            stack.callback(_drop_unwritten, stream)
         stack.enter_context(redirect_stdout(_Forgiving(sys.stdout)))  # type: ignore[type-var]
         stack.enter_context(redirect_stderr(_Forgiving(sys.stderr)))  # type: ignore[type-var]
         yield
+
+
+def _drop_unwritten(stream: TextIO) -> None:
+    """Or Python's own flush at exit would fail a job that has done its work."""
+    try:
+        stream.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _Handler(logging.Handler):

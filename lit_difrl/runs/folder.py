@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import re
 import shutil
@@ -11,12 +12,13 @@ from pathlib import Path
 
 from lit_difrl.errors import UserError
 from lit_difrl.report.commands import command, short_path
+from lit_difrl.report.files import write_whole
 from lit_difrl.training import checkpoint_files
 
 log = logging.getLogger(__name__)
 
 RUNS = Path("runs")
-CONFIG, METRICS = "config.yaml", "metrics.csv"
+CONFIG, METRICS, PARENT = "config.yaml", "metrics.csv", "parent.json"
 CHECKPOINTS, SNAPSHOTS, BEST, FINAL = "checkpoints", "snapshots", "best", "final"
 CONFIG_HEADER = "# A run of lit-difrl, format 1\n"
 _WRITTEN = (CONFIG, METRICS, CHECKPOINTS, SNAPSHOTS, BEST, FINAL, "samples", "report.html")
@@ -108,9 +110,22 @@ def find_checkpoint(given: str, folder: Path | None) -> Path:
 
 def starting_checkpoint(given: str | None, folder: Path | None) -> Path | None:
     """Where `fit` starts. `last` in a folder with no checkpoint is a fresh start."""
-    if given is None or (given == "last" and folder and not checkpoints(folder)):
+    if given == "last" and folder and not checkpoints(folder):
+        given = _parent(folder)  # a fork that was killed before its first save
+    return None if given is None else find_checkpoint(given, folder)
+
+
+def record_parent(folder: Path, checkpoint: Path) -> None:
+    write_whole(folder / PARENT, [json.dumps({"version": 1, "checkpoint": str(checkpoint)}), "\n"])
+
+
+def _parent(folder: Path) -> str | None:
+    if not (folder / PARENT).is_file():
         return None
-    return find_checkpoint(given, folder)
+    try:
+        return str(json.loads((folder / PARENT).read_bytes())["checkpoint"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"Cannot read {folder / PARENT}. Fork again, into a new folder.") from error
 
 
 def require_free(folder: Path, start: Path | None, resuming: bool) -> None:
@@ -151,7 +166,9 @@ def remove_leftovers(folder: Path) -> None:
                 else:
                     old.rename(replaced)
         for draft in parent.glob(".*.partial"):
-            if parent != folder or draft.name[1:].startswith((*_WRITTEN, "config.", "stages.")):
+            if parent != folder or draft.name[1:].startswith(
+                (*_WRITTEN, PARENT, "config.", "stages.")
+            ):
                 remove(draft)
 
 

@@ -26,18 +26,15 @@ class Signals:
         self.requeues = bool(slurm and slurm.auto_requeue)
         self.requeue_signal = (slurm and slurm.requeue_signal) or signal.SIGUSR1
         self._launcher: Any = trainer.strategy.launcher
-        self._before: dict[signal.Signals, Any] = {}
+        self.all = (signal.SIGTERM, signal.SIGINT, self.requeue_signal)
+        self._before = {number: signal.getsignal(number) for number in self.all}
         self._interrupted = False
 
     def listen(self, *signals: signal.Signals) -> None:
-        if threading.current_thread() is threading.main_thread():
-            for number in signals:
-                self._before.setdefault(number, signal.signal(number, self._note))
+        _install(dict.fromkeys(signals, self._note))
 
     def restore(self) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        self._before = {}
+        _install(self._before)
 
     def _note(self, number: int, frame: object) -> None:
         if number == signal.SIGINT:
@@ -50,6 +47,12 @@ class Signals:
             self.received = signal.Signals(number)
             if self._launcher:  # the ranks that this process started
                 self._launcher.kill(signal.SIGTERM)
+
+
+def _install(handlers: dict[signal.Signals, Any]) -> None:
+    if threading.current_thread() is threading.main_thread():
+        for number, handler in handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def requeue() -> bool:

@@ -113,6 +113,21 @@ def test_configs_stack_however_they_were_saved(run):
     assert (config["trainer"]["max_steps"], config["stopping"]["at_step"]) == (7, 5)
 
 
+def test_a_later_list_or_dict_replaces_the_earlier_whole_and_a_dotted_key_does_not(run):
+    Path("a.yaml").write_text(
+        "data: {train: [{source: a, split: x}], eval: {s: {source: a, limit: 1}, t: {source: a}}}\n"
+        "model: {evaluation: {d: {top_k: 3, max_new_tokens: 5}}}"
+    )
+    Path("b.yaml").write_text("data: {train: [{source: b}]}")
+    Path("c.yaml").write_text("data: {train+: [{source: c}]}")
+    later = ["-c", "c.yaml", "--data.eval", "{s: {source: b}}", "--model.evaluation.d.top_k", 4]
+    config = yaml.safe_load(run.fit("-c", "a.yaml", "-c", "b.yaml", *later, "--print_config"))
+    data, decoding = config["data"], config["model"]["evaluation"]["d"]
+    assert [(s["source"], s["split"]) for s in data["train"]] == [("b", None), ("c", None)]
+    assert {name: s["limit"] for name, s in data["eval"].items()} == {"s": None}
+    assert (decoding["top_k"], decoding["max_new_tokens"]) == (4, 5)
+
+
 def test_a_dry_run_checks_a_job_for_many_gpus_and_writes_nothing(run):
     before = sorted(run.root.iterdir())
     job = ("--trainer.accelerator=gpu", "--trainer.devices=8", "--trainer.strategy=ddp")

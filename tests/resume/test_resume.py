@@ -60,11 +60,12 @@ def test_an_override_wins_on_resume_and_a_longer_run_stretches_the_schedule(kill
         ("--seed_everything", 1, "seed_everything has changed from 0 to 1"),
         ("--model.optimizer", "SGD", "model.optimizer has changed from AdamW to SGD"),
         ("--model.policy.lora.rank", 2, "do not fit model.policy"),
-        ("--model.policy.name", "{folder}/best", "model.policy.name has changed"),
+        ("--model.policy.name", "{folder}/../copy", "model.policy.name has changed"),
         ("--ckpt_path", "{folder}/checkpoints/step-000002.ckpt", "not the run's newest"),
     ],
 )
 def test_what_a_resume_cannot_honour_is_refused_by_name(killed, option, value, cause):
+    shutil.copytree(killed.model, killed.folder.with_name("copy"))
     before = contents(killed.folder)
     assert cause in killed.refused("fit", *LAST, option, str(value).format(folder=killed.folder))
     assert contents(killed.folder) == before
@@ -111,6 +112,13 @@ def test_a_fork_goes_on_as_its_parent_did_and_leaves_it_untouched(run, unbroken)
     assert run.column("train/loss") == {step: losses[step] for step in (4, 5, 6)}
     assert all(weight.equal(unbroken.weights()[name]) for name, weight in run.weights().items())
     assert contents(unbroken.folder) == before
+
+
+def test_a_fork_that_ends_before_its_first_save_resumes_from_its_parent(run, unbroken):
+    parent = unbroken.folder / "checkpoints/step-000005.ckpt"
+    run.fit("--ckpt_path", parent, "--trainer.enable_checkpointing=false")
+    assert "Resuming after step 5" in run.fit(*LAST)
+    assert run.column("train/loss") == {6: unbroken.column("train/loss")[6]}
 
 
 def test_a_fork_may_change_the_optimizer_and_the_data(run, unbroken):
