@@ -99,6 +99,8 @@ class Cost(Callback):
         spent = self.totals[unit] + self.totals[f"eval_{unit}"]
         if self.max_gpu_hours is None or spent < self.max_gpu_hours or trainer.should_stop:
             return
+        if not trainer.global_step:  # there would be no checkpoint to go on from
+            return
         trainer.should_stop = True
         if trainer.is_global_zero:
             message = "Stopping at step %d: %.3g GPU hours are spent, and cost.max_gpu_hours is %g."

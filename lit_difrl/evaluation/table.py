@@ -20,4 +20,7 @@ def print_table(
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     # Wider than any table, because a narrow terminal must not cut a figure short.
-    Console(width=10_000).print(Text(f"\n{printable(title)}", "bold"), table, "", sep="\n")
+    console = Console(width=10_000)
+    with console.capture() as drawn:
+        console.print(Text(f"\n{printable(title)}", "bold"), table, sep="\n")
+    print(drawn.get())  # A live display makes room for `print`, but not for another console.

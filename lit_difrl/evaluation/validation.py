@@ -11,6 +11,7 @@ from lit_difrl.evaluation.records import json_line, score_records
 from lit_difrl.evaluation.result import EvaluationResult, SetScore
 from lit_difrl.evaluation.summary import HELD_OUT
 from lit_difrl.evaluation.table import print_table
+from lit_difrl.report.commands import short_path
 from lit_difrl.report.files import write_whole
 from lit_difrl.report.text import printable
 
@@ -59,9 +60,9 @@ def report_validation(result: EvaluationResult, module: DiffusionRL, checkpoint:
                 write_whole(journal.folder / name, map(json_line, records))
         write_whole(journal.folder / "results.json", [json.dumps(saved, indent=2), "\n"])
     journal.discard_unfinished()
-    print(printable(f"Scores: {journal.folder / 'results.json'}"))
+    print(printable(f"Scores: {short_path(journal.folder / 'results.json')}"))
     if scores:
-        print(printable(f"Rows:   {journal.folder / 'samples.jsonl'}"))
+        print(printable(f"Rows:   {short_path(journal.folder / 'samples.jsonl')}"))
 
 
 def _print_scores(source: str, scores: Sequence[SetScore]) -> None:

@@ -88,6 +88,11 @@ def test_evaluation_counts_against_the_budget(lab):
     assert (run.trainer.global_step, [result.step for result in run.results]) == (2, [0, 2])
 
 
+def test_a_budget_that_is_spent_before_training_still_allows_one_step(lab):
+    run = lab.fit(Cost(1e-9), Evaluation(), data={"eval": {"a": lab.source(1)}}, max_steps=9)
+    assert run.steps("train/loss") == [1]
+
+
 @pytest.mark.parametrize("budget", [0, -1, float("nan")])
 def test_an_impossible_budget_is_refused(budget):
     with pytest.raises(UserError, match="max_gpu_hours"):
