@@ -19,6 +19,7 @@ from lit_difrl.cli.parser import Parser
 from lit_difrl.data.datamodule import DataModule
 from lit_difrl.errors import UserError, require
 from lit_difrl.module import DiffusionRL
+from lit_difrl.training.backend import backend_class
 from lit_difrl.training.strategy import adopt_lightning_names
 
 BEFORE_USERS = ("Wandb", "TensorBoard", "Schedules", "Cost", "Evaluation", "Samples")
@@ -123,9 +124,11 @@ class Command(LightningCLI):
         if settings["max_epochs"] is None:  # Lightning would stop after 1000
             settings["max_epochs"] = -1
         try:
-            return Trainer(**settings)
+            trainer = Trainer(**settings)
         except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
             raise UserError(f"trainer: {str(error).removeprefix('trainer: ')}") from error
+        backend_class(trainer)  # refuses now, before any other rank is started
+        return trainer
 
 
 def _newest_match(name: str) -> str:

@@ -144,9 +144,12 @@ class ZeROBackend(Backend):
 
 
 def choose_backend(module: LightningModule) -> Backend:
-    """The backend for the trainer's strategy. Refuses a strategy or precision that cannot work."""
-    trainer = module.trainer
-    kind = _backend_class(trainer.strategy)
+    return backend_class(module.trainer)(module.trainer)
+
+
+def backend_class(trainer: Trainer) -> type[Backend]:
+    """Refuses a strategy or precision that cannot work."""
+    kind = _class_for(trainer.strategy)
     if trainer.precision == "bf16-true" and kind is not ZeROBackend:
         raise UserError(
             "trainer.precision bf16-true keeps no fp32 weights without DeepSpeed, so small updates "
@@ -157,18 +160,18 @@ def choose_backend(module: LightningModule) -> Backend:
             f"trainer.precision {trainer.precision} is not supported. Use bf16-mixed, or 32-true "
             "on a device without bf16."
         )
-    return kind(trainer)
+    return kind
 
 
-def _backend_class(strategy: Any) -> type[Backend]:
+def _class_for(strategy: Any) -> type[Backend]:
     if isinstance(strategy, SingleDeviceStrategy):
         return Backend
     if isinstance(strategy, ZeRO):
         return ZeROBackend
     if isinstance(strategy, DeepSpeedStrategy):
         raise UserError(
-            "Lightning's DeepSpeedStrategy cannot make several updates in a step. Set "
-            "trainer.strategy to its subclass lit_difrl.training.strategy.ZeRO."
+            "Lightning's DeepSpeedStrategy cannot make several updates in a step. Use its subclass "
+            "lit_difrl.training.strategy.ZeRO, as `--config deepspeed_zero3` does."
         )
     if not isinstance(strategy, DDPStrategy):
         raise UserError(f"{type(strategy).__name__} is not supported. Use {_WORKING}.")

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn
@@ -110,11 +111,13 @@ class ZeRO(DeepSpeedStrategy):
         if self.root_device.type == "cuda":
             super().setup_distributed()
         else:
-            # Only DeepSpeed's inference engine uses this op, which takes a minute to compile.
-            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
             reset_seed()
             self.set_world_ranks()
-            self._init_deepspeed_distributed()
+            # Without this count, DeepSpeed would run `numactl` for each bucket of gradients.
+            os.environ.setdefault("LOCAL_SIZE", str(self.num_processes))
+            # Only DeepSpeed's inference engine uses this op, which takes a minute to compile.
+            with _replaced(import_module("deepspeed.comm.torch"), "build_shm_op", lambda: None):
+                self._init_deepspeed_distributed()
         # The engine works in a copy of the world group, which it would make without our time-out.
         deepspeed.utils.groups._WORLD_GROUP = torch.distributed.new_group(timeout=self._timeout)
 

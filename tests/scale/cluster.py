@@ -37,18 +37,7 @@ def one_node(rank, size):
     return {"LOCAL_RANK": str(rank)} if size > 1 else {}
 
 
-def two_nodes(rank, size):
-    return {"NODE_RANK": str(rank), "LOCAL_RANK": "0"}
-
-
-def slurm(rank, size):
-    """One task on each node."""
-    job = {"JOB_ID": 7, "JOB_NAME": "fit", "NTASKS": size, "NTASKS_PER_NODE": 1, "NNODES": size}
-    task = {"PROCID": rank, "NODEID": rank, "LOCALID": 0}
-    return {f"SLURM_{name}": str(value) for name, value in (job | task).items()}
-
-
-def launch(function, *args, size=2, environment=one_node):
+def launch(function, *args, size=2, environment=one_node, patience=PATIENCE_SECONDS):
     """How each rank ended. Fails if any hangs."""
     shared = dict(os.environ) | LOOPBACK | {"MASTER_PORT": free_port()}
     with tempfile.TemporaryDirectory() as folder:
@@ -62,7 +51,7 @@ def launch(function, *args, size=2, environment=one_node):
         try:
             for rank in ranks:
                 rank.start()
-            deadline = time.monotonic() + PATIENCE_SECONDS
+            deadline = time.monotonic() + patience
             for rank in ranks:
                 rank.join(max(0, deadline - time.monotonic()))
             hung = any(rank.is_alive() for rank in ranks)

@@ -13,8 +13,17 @@ from lit_difrl.cli import main
 from lit_difrl.hooks import StepCallback
 from lit_difrl.training import watchdog
 from tests.runs import Run
-from tests.scale.cluster import launch, one_node
+from tests.scale.cluster import launch
 from tests.scale.training import SMALL_BUCKETS
+
+QUICK = {
+    "model.rollout.max_new_tokens": 4,
+    "checkpoints.every_n_steps": 1,
+    "data.eval": None,
+    "data.ungraded_domains": ["math"],
+}
+DDP = ["--trainer.strategy", "ddp"]
+LAST = ["--ckpt_path", "last"]
 
 
 def zero(stage, **settings):
@@ -32,12 +41,11 @@ def fault(kind, rank=1, step=2):
 
 
 class RanksRun(Run):
-    def on_ranks(self, *arguments, command="fit", size=2, environment=one_node):
+    def on_ranks(self, *arguments, command="fit", size=2, nodes=1, **options):
         """How each rank ended."""
-        devices = size if environment is one_node else 1
-        layout = ["--trainer.devices", devices, "--trainer.num_nodes", size // devices]
+        layout = ["--trainer.devices", size // nodes, "--trainer.num_nodes", nodes]
         line = [command, "--config", self.config, *layout, *arguments]
-        return launch(_command, list(map(str, line)), size=size, environment=environment)
+        return launch(_command, list(map(str, line)), size=size, **options)
 
     def fit_on_ranks(self, *arguments, **options):
         """Rank 0's output."""
@@ -76,19 +84,34 @@ class Fault(StepCallback):
             resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
         elif self.kind == "endless-rollout":
             module.watchers.append(lambda: time.sleep(3600))
+        elif self.kind == "slow-rollout":
+            module.watchers.append(lambda: self._dawdle(module))
         elif self.kind == "nan":
             _before_each_loss(module.objective, lambda: math.nan)
         elif self.kind == "out-of-memory":
-            _before_each_loss(module.objective, lambda: torch.empty(2**60, dtype=torch.uint8))
+            _before_each_loss(module.objective, _allocate_too_much)
+        elif self.kind == "out-of-memory-in-teacher":
+            module.objective.teacher.model.register_forward_hook(_allocate_too_much)
         elif self.kind == "bug":
             _before_each_loss(module.objective, lambda: torch.ones(2) @ torch.ones(3))
         else:
             module.watchers.insert(0, self._signal)
 
+    def _dawdle(self, module):
+        """Goes on polling, as a long rollout does."""
+        while True:
+            time.sleep(0.1)
+            for watcher in module.watchers[:-1]:
+                watcher()
+
     def _signal(self):
         if self.kind:
             number, self.kind = signal.Signals[self.kind], None
             os.kill(os.getpid(), number)
+
+
+def _allocate_too_much(*_):
+    return torch.empty(2**60, dtype=torch.uint8)
 
 
 def _before_each_loss(objective, factor):

@@ -10,17 +10,8 @@ from torch import nn
 from lit_difrl.training.backend import choose_backend
 from lit_difrl.training.strategy import ZeRO
 from tests.scale.cluster import on_ranks
+from tests.scale.training import STAGES
 
-OFFLOAD = {"offload_optimizer": True}
-STRATEGIES = {
-    "ddp": None,
-    "zero1": {"stage": 1},
-    "zero1-offload": {"stage": 1, **OFFLOAD},
-    "zero2": {"stage": 2},
-    "zero2-offload": {"stage": 2, **OFFLOAD},
-    "zero3": {"stage": 3},
-    "zero3-offload": {"stage": 3, "offload_parameters": True, **OFFLOAD},
-}
 ROWS = torch.randn(8, 5, generator=torch.Generator().manual_seed(0))
 
 
@@ -72,7 +63,7 @@ def flat(net):
 
 
 def play(name, updates, make_optimizer, precision="32-true"):
-    zero = STRATEGIES.get(name)
+    zero = STAGES.get(name)
     # Without a threshold of 0, ZeRO-3 would leave such small tensors whole.
     options = {"stage3_param_persistence_threshold": 0, "reduce_bucket_size": 30}
     trainer = Trainer(
@@ -118,7 +109,7 @@ def play_all(name):
     }
 
 
-@pytest.fixture(scope="module", params=STRATEGIES)
+@pytest.fixture(scope="module", params=["ddp", *STAGES])
 def played(request):
     return on_ranks(play_all, request.param)
 

@@ -9,10 +9,9 @@ import torch
 
 from lit_difrl.training import shards
 from tests.runs import assert_same_run, lit_difrl, write_rows
-from tests.scale.commands import RanksRun, fault, outputs, zero
+from tests.scale.commands import DDP, LAST, QUICK, RanksRun, fault, outputs, zero
 from tests.scale.training import distance
 
-LAST = ("--ckpt_path", "last")
 RL = {
     "model.objective": {
         "class_path": "lit_difrl.objectives.PolicyGradient",
@@ -46,7 +45,7 @@ def contents(folder):
     [
         (zero(3), RL),
         (zero(2, offload_optimizer=True), {"trainer.precision": "bf16-mixed"}),
-        (["--trainer.strategy", "ddp"], RL | {"model.policy.lora": {"rank": 2}}),
+        (DDP, RL | {"model.policy.lora": {"rank": 2}}),
     ],
     ids=["zero3-rl", "zero2-offload-bf16", "ddp-lora-rl"],
 )
@@ -103,7 +102,7 @@ def responses(path):
 
 
 def test_mishaps_are_named_and_earlier_shards_stay_whole(tmp_path):
-    run = RanksRun(tmp_path, SMALL | {"checkpoints.every_n_steps": 1, "data.eval": None})
+    run = RanksRun(tmp_path, QUICK)
     for message in run.fails_on_ranks(*zero(3), *fault("full-disk", rank=1, step=3)):
         assert "Cannot save" in message and "step-000003.ckpt" in message
     assert sorted(os.listdir(run.folder / "checkpoints")) == run.checkpoints()

@@ -10,16 +10,8 @@ import torch
 from lit_difrl.hooks import StepCallback
 from lit_difrl.objectives import Distill
 from tests.scale.cluster import launch, on_ranks
-from tests.scale.commands import RanksRun, fault, outputs, zero
+from tests.scale.commands import DDP, QUICK, RanksRun, fault, outputs, zero
 from tests.scale.training import build, distance, train
-
-QUICK = {
-    "model.rollout.max_new_tokens": 4,
-    "checkpoints.every_n_steps": 1,
-    "data.eval": None,
-    "data.ungraded_domains": ["math"],
-}
-DDP = ["--trainer.strategy", "ddp"]
 
 
 @pytest.fixture
@@ -36,9 +28,13 @@ def test_a_dead_rank_ends_the_run(run, busy):
     assert run.checkpoints() == ["step-000001.ckpt"]
 
 
-@pytest.mark.parametrize("strategy", [DDP, zero(3)], ids=["ddp", "zero3"])
-def test_one_rank_out_of_memory_ends_all_and_names_the_setting(run, strategy):
-    other, full = run.fails_on_ranks(*strategy, *fault("out-of-memory", rank=1))
+@pytest.mark.parametrize(
+    "strategy, kind",
+    [(zero(3), "out-of-memory"), (DDP, "out-of-memory-in-teacher")],
+    ids=["zero3-loss", "ddp-teacher"],
+)
+def test_one_rank_out_of_memory_ends_all_and_names_the_setting(run, strategy, kind):
+    other, full = run.fails_on_ranks(*strategy, *fault(kind, rank=1))
     assert "Lower model.update.micro_batch_tokens" in full
     assert "Rank 0 stops, because rank 1 has failed" in other
     assert run.checkpoints() == ["step-000001.ckpt"]
