@@ -1,6 +1,6 @@
 """Check `lit-difrl score` on public data sets' own solutions, and time it.
 
-    python benchmarks/graders.py --math MATH.jsonl --gsm8k GSM8K.jsonl \
+    python -m benchmarks.graders --math MATH.jsonl --gsm8k GSM8K.jsonl \
         --humaneval HumanEval.jsonl.gz --aqua AQUA.json
 
 Every time is that of a whole command, start-up included. Each solution is also paired with the

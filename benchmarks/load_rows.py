@@ -1,6 +1,6 @@
 """How loading scales: the time and memory to read a file, and what each further rank costs.
 
-    python benchmarks/load_rows.py [--rows 100000 300000 1000000] [--ranks 2]
+    python -m benchmarks.load_rows [--rows 100000 300000 1000000] [--ranks 2]
 
 Every figure comes from a fresh process. The shared memory is read from /proc, so this needs Linux.
 """

@@ -136,7 +136,7 @@ def _parse(answer: str, keep_units: bool = False) -> Any:
 
 def _same_magnitudes(answer: Any, gold: Any) -> bool:
     """math-verify's tolerances are absolute, so it takes any two tiny numbers to be equal."""
-    values, gold_values = _values(answer), _values(gold)
+    values, gold_values = map(_values, _at_one_point(answer, gold))
     if not values or not gold_values:
         return True
     rounded = answer.has(sympy.Float) or gold.has(sympy.Float)
@@ -146,6 +146,18 @@ def _same_magnitudes(answer: Any, gold: Any) -> bool:
         for some, others in ((values, gold_values), (gold_values, values))
         for value in some
     )
+
+
+def _at_one_point(answer: Any, gold: Any) -> tuple[Any, Any]:
+    """Two formulas with numbers for their variables. If they differ there, they are not equal."""
+    pair = answer, gold
+    # A lone symbol may be a word, or Euler's number, which math-verify compares by name.
+    if not all(isinstance(each, sympy.Expr) and not each.is_Symbol for each in pair):
+        return pair
+    symbols = answer.free_symbols | gold.free_symbols
+    names = sorted({symbol.name.lower() for symbol in symbols})
+    point = {s: sympy.Rational(101 + 10 * names.index(s.name.lower()), 73) for s in symbols}
+    return answer.subs(point), gold.subs(point)
 
 
 def _values(expression: Any) -> list[Any] | None:
