@@ -119,7 +119,8 @@ class Progress(ProgressBar):
             return self._status
 
         if self._in_terminal:
-            self._live.enter_context(shown_live(Console(), draw))
+            # With soft wrapping, a long path that is printed above it can still be copied.
+            self._live.enter_context(shown_live(Console(soft_wrap=True), draw))
 
     def _say(self, line: str) -> None:
         if self._enabled:

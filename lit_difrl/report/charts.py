@@ -46,7 +46,7 @@ class Axis:
             return f"{100 * value:.6g}%"
         if 1e4 <= abs(value) < 1e9:
             return f"{value / 1e3:g}k" if abs(value) < 1e6 else f"{value / 1e6:g}M"
-        if 0 < abs(value) < 1e-3:  # so that one axis does not mix 5e-5 and 0.0001
+        if 0 < abs(value) <= 1e-3:  # so that one axis does not mix 5e-5 and 0.0001
             mantissa, exponent = f"{value:.5e}".split("e")
             return f"{float(mantissa):g}e{int(exponent)}"
         return f"{value:g}".replace("e+0", "e")
@@ -67,8 +67,8 @@ class Chart:
     def x(self) -> Axis:
         values = [x for series in self.series for x, _ in series.points]
         low, high = min(values), max(values)
-        if low == high:  # A lone point is shown against the origin.
-            low = min(low, 0)
+        if 0 < low == high:
+            low, high = 0, 2 * high
         if self.x_label == "step":
             high = max(high, low + 1)
             ticks = [t for t in nice_ticks(low, high, least_gap=1) if low <= t <= high]

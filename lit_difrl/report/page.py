@@ -44,6 +44,7 @@ def _template() -> Template:
     environment = Environment(
         loader=FileSystemLoader(_ASSETS),
         autoescape=True,
+        auto_reload=False,  # an upgrade during a run must not mix two versions' templates
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -83,7 +83,7 @@ def _by_step(runs: list[Run], title: str, names: list[str]) -> Chart:
 
 def _accuracy(runs: list[Run]) -> list[Chart]:
     curves = [(run, "", run.metrics.get("eval/accuracy", [])) for run in runs]
-    caption = "eval/accuracy: the mean over sets of each set's best decoding"
+    caption = "The mean over sets of each one's best decoding"
     if len(runs) == 1:
         run, caption = runs[0], "Each set under each decoding"
         curves = [

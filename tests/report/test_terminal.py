@@ -40,3 +40,11 @@ def test_fit_shows_its_progress_live_and_leaves_only_what_is_worth_keeping(tmp_p
         "step 2 evaluation",
     ]
     assert lines[0].startswith("Model") and lines[-1].startswith("Try")
+
+
+def test_tables_and_long_paths_printed_above_the_live_display_stay_whole(tmp_path):
+    run = Run(tmp_path / ("long" * 30))
+    with terminal():
+        main(["validate", "--config", str(run.config)])
+    assert cursor_is_visible()
+    assert left_on_screen().split() == run.validate().split()
