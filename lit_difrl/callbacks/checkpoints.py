@@ -136,7 +136,7 @@ class Checkpoints(Checkpoint):
 
     def _save(self, trainer: Trainer, module: DiffusionRL) -> None:
         step, self._due = trainer.global_step, False
-        if step == self._saved_step or trainer.fast_dev_run:  # type: ignore[attr-defined]
+        if step == self._saved_step or loop.is_dev_run(trainer):
             return
         path = folders.checkpoint_path(self._folder, step)
         draft = path.with_name(f".{path.name}.partial")
@@ -168,7 +168,7 @@ class Checkpoints(Checkpoint):
 def _save_model(module: DiffusionRL, folder: Path, name: str, record: dict[str, Any]) -> None:
     """All ranks gather the weights, and rank 0 writes them."""
     trainer, weights = module.trainer, {}
-    if trainer.fast_dev_run:  # type: ignore[attr-defined]
+    if loop.is_dev_run(trainer):
         return
     for key, weight in module.policy.whole_weights(module.backend.gather):
         if trainer.is_global_zero:

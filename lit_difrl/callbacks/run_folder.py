@@ -62,7 +62,7 @@ class RunFolder(Callback):
                 f"Rank 0 starts from {start}, but rank {trainer.global_rank} from {self._start}. "
                 "Put the run folder on a file system that all nodes share."
             )
-        trainer._default_root_dir = str(self._metrics.folder)
+        trainer._default_root_dir = str(self._metrics.folder)  # type: ignore[attr-defined]
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
         if trainer.is_global_zero:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lightning.pytorch.cli import LightningArgumentParser
 
@@ -27,8 +27,10 @@ class Parser(LightningArgumentParser):
             super().error(message, ex)
         raise UserError(self.explain(message)) from ex
 
-    def format_help(self) -> str:
-        return format_help(self) if "model.policy.name" in options(self) else super().format_help()
+    def format_help(self, *args: Any, **kwargs: Any) -> str:
+        if "model.policy.name" in options(self):
+            return format_help(self)
+        return super().format_help(*args, **kwargs)  # of one class, as by --model.optimizer.help
 
     def explain(self, message: str) -> str:
         if found := re.match(r"unrecognized arguments: (\S+)", message):

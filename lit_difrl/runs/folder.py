@@ -66,7 +66,7 @@ def checkpoints(folder: Path) -> dict[int, Path]:
 
 def last_checkpoint(folder: Path, warn: bool = True) -> Path | None:
     """The newest whole checkpoint. If there are only damaged ones, that is an error."""
-    damaged = []
+    damaged: list[str] = []
     for path in reversed(checkpoints(folder).values()):
         if checkpoint_files.is_whole(path):
             for skipped in damaged if warn else ():

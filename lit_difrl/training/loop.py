@@ -53,13 +53,17 @@ def seed() -> int:
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
+def is_dev_run(trainer: Trainer) -> bool:
+    return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+
+
 def total_steps(trainer: Trainer) -> int | None:
     """The first of `max_steps` and `max_epochs`, or else the stages' end. None: open-ended."""
     if trainer.state.fn != TrainerFn.FITTING:
         return None if trainer.max_steps == -1 else trainer.max_steps
     stream = trainer.datamodule.stream  # type: ignore[attr-defined]
     limits = [] if trainer.max_steps == -1 else [trainer.max_steps]
-    if trainer.max_epochs not in (None, -1) and not (stream.total_steps or trainer.fast_dev_run):
+    if trainer.max_epochs not in (None, -1) and not (stream.total_steps or is_dev_run(trainer)):
         limits.append(_steps_in(trainer.max_epochs, stream.steps_per_epoch))
     return min(limits, default=stream.total_steps)
 
@@ -73,7 +77,7 @@ def prepare(trainer: Trainer, stage: str) -> None:
     if stage != "fit":
         return
     stream = trainer.datamodule.stream  # type: ignore[attr-defined]
-    if not trainer.fast_dev_run:
+    if not is_dev_run(trainer):
         _check_limits(trainer, staged=stream.total_steps is not None)
     fit_loop, total = trainer.fit_loop, total_steps(trainer)
     fit_loop.__class__ = _Loop
@@ -81,8 +85,8 @@ def prepare(trainer: Trainer, stage: str) -> None:
     if fit_loop.min_epochs and not trainer.min_steps:  # `min_steps` brings a `min_epochs` of 1
         fit_loop.epoch_loop.min_steps = _steps_in(fit_loop.min_epochs, stream.steps_per_epoch)
     fit_loop.min_epochs = 0
-    if trainer.fast_dev_run:
-        trainer.val_check_interval = total
+    if is_dev_run(trainer):
+        trainer.val_check_interval = total or 1
     elif isinstance(interval := getattr(trainer, "val_check_interval", None), float):
         epochs = interval * (trainer.check_val_every_n_epoch or 1)
         trainer.val_check_interval = max(1, _steps_in(epochs, stream.steps_per_epoch))
@@ -159,7 +163,7 @@ def _check_limits(trainer: Trainer, staged: bool) -> None:
     require(
         "trainer",
         (
-            whole and not trainer.overfit_batches,
+            whole and not trainer.overfit_batches,  # type: ignore[attr-defined]
             "limit_train_batches and overfit_batches do not apply. Set trainer.max_steps, or give "
             "a data source a limit",
         ),
