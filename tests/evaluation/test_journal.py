@@ -15,7 +15,8 @@ def validate(lab):
     rows = lab.source(4, "even_bytes", samples_per_prompt=2)
 
     def run(*callbacks, model=(), source=rows, **settings):
-        own = {"evaluation": {"sampled": SAMPLED}, "engine": EngineConfig(max_active=1)}
+        engine = EngineConfig(max_active=1 if callbacks else 8)  # one at a time, to interrupt
+        own = {"evaluation": {"sampled": SAMPLED}, "engine": engine}
         data = {"eval": {"a": source}}
         return lab.validate(
             Evaluation(), *callbacks, model=own | dict(model), data=data, **settings
