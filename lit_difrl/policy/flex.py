@@ -52,9 +52,10 @@ def block_mask(spans: Spans, device: torch.device) -> BlockMask:
         ]
         return reduce(torch.logical_or, inside)
 
-    def listed(tiles: NDArray[np.bool_]) -> list[Tensor]:
+    def listed(tiles: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
         lists = tiles.sum(1), np.argsort(~tiles, axis=1, kind="stable")
-        return [torch.tensor(x[None, None], dtype=torch.int32, device=device) for x in lists]
+        counts, indices = (torch.tensor(x, dtype=torch.int32, device=device) for x in lists)
+        return counts[None, None], indices[None, None]
 
     some, whole = _tiles(spans)
     return BlockMask.from_kv_blocks(
@@ -65,7 +66,7 @@ def block_mask(spans: Spans, device: torch.device) -> BlockMask:
 @cache
 def _compiled() -> Callable[..., Tensor]:
     # Policy, teacher and passes without gradients each compile their own variants.
-    return torch.compile(flex_attention, fullgraph=True, recompile_limit=32)
+    return torch.compile(flex_attention, fullgraph=True, recompile_limit=32)  # type: ignore[call-overload]
 
 
 class FlexAttention:

@@ -159,7 +159,8 @@ def _free_bytes(device: torch.device) -> int:
 def _responses_so_far(scheduler: Scheduler) -> dict[int, list[int | None]]:
     decoder, responses = scheduler.decoder, {}
     for slot, sequence in scheduler.active.items():
-        block = np.where(decoder.masked[slot], None, decoder.tokens[slot]).tolist()  # type: ignore[call-overload]
+        places = zip(decoder.tokens[slot].tolist(), decoder.masked[slot], strict=True)
+        block = [None if masked else token for token, masked in places]
         given = max(0, len(sequence.request.prompt_ids) - int(decoder.start[slot]))
         responses[sequence.index] = [*sequence.token_ids, *block[given:]]
     return responses

@@ -34,11 +34,11 @@ class CudaGraphs:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.pool = torch.cuda.graph_pool_handle()
-        self.captures: dict[tuple[str | torch.Size, ...], _Capture] = {}
+        self.captures: dict[tuple[str, tuple[torch.Size, ...]], _Capture] = {}
 
     def run(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
         """`function(*inputs)`, which must be harmless to run twice."""
-        key = (function.__name__, *(x.shape for x in inputs))
+        key = (function.__name__, tuple(x.shape for x in inputs))
         if key not in self.captures:
             self.captures[key] = self._capture(function, inputs)
         capture = self.captures[key]

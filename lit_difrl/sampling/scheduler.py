@@ -53,7 +53,7 @@ class Scheduler:
     def collect(self) -> list[tuple[int, Trajectory]]:
         """Take in the blocks that the last round finished; return the responses that ended."""
         decoder = self.decoder
-        done = ~decoder.masked.any(axis=1)
+        done = decoder.masked.sum(axis=1) == 0
         ended, growing = {}, []
         for slot in (slot for slot in self.active if done[slot]):
             sequence = self.active[slot]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounter
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
 from lit_difrl.policy import flex
@@ -29,6 +30,7 @@ ROWS = {
 @pytest.fixture(autouse=True)
 def untried(monkeypatch):
     monkeypatch.setattr(flex, "FLEX", FastPath(flex.FLEX.name))
+    torch.compiler.reset()
 
 
 def listed(counts, indices):
@@ -54,13 +56,26 @@ def test_the_block_mask_equals_one_made_from_the_dense_mask(row):
     assert wholly.any() == (row in ("packed", "whole tiles"))
 
 
+def assert_forward_equals_dense(spans):
+    inputs = random_heads(len(spans))
+    actual = flex.FlexAttention(spans, CPU)(0, *inputs, 0.3)
+    torch.testing.assert_close(actual, dense_attention(spans, *inputs, 0.3), atol=1e-5, rtol=1e-4)
+
+
 @pytest.mark.filterwarnings("error:compiling")
 def test_the_compiled_forward_equals_dense_attention():
-    for spans in ROWS["packed"], ROWS["random"], ROWS["short"]:
-        inputs = random_heads(len(spans))
-        actual = flex.FlexAttention(spans, CPU)(0, *inputs, 0.3)
-        expected = dense_attention(spans, *inputs, 0.3)
-        torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-4)
+    # One length only: for a length that varies, torch 2.13 writes a CPU kernel that is not C++.
+    assert_forward_equals_dense(ROWS["packed"])
+
+
+@pytest.mark.filterwarnings("error:compiling")
+def test_two_traces_serve_every_length(monkeypatch):
+    counter = CompileCounter()
+    traced = torch.compile(flex.flex_attention, fullgraph=True, backend=counter)
+    monkeypatch.setattr(flex, "_compiled", lambda: traced)
+    for spans in ROWS["random"], ROWS["short"], packed_spans([3, 60, 17]), packed_spans([60]):
+        assert_forward_equals_dense(spans)
+    assert counter.frame_count == 2
 
 
 def test_with_no_backward_to_compile_it_warns_and_gives_the_same_gradients():
