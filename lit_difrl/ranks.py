@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from lit_difrl.errors import Interrupted
@@ -40,6 +42,7 @@ class Ranks:
         """Every rank's value, in rank order, on every rank."""
         values = [value] * self.size
         if self.size > 1:
+            self._wait_for_all()
             dist.all_gather_object(values, value, group=self._group)
         if any(isinstance(given, Interrupted) for given in values):
             raise Interrupted
@@ -60,3 +63,11 @@ class Ranks:
     def map(self, work: Callable[[list[T]], list[R]], items: Sequence[T]) -> list[R]:
         """Do `work` on each rank's share, and give every rank all the results."""
         return self.concatenate(work(self.share(items)))
+
+    def _wait_for_all(self) -> None:
+        """In Python, whose signal handlers do not run while a collective blocks."""
+        arrived = threading.Event()
+        barrier = dist.all_reduce(torch.zeros(1), group=self._group, async_op=True)
+        barrier.get_future().add_done_callback(lambda _: arrived.set())
+        arrived.wait()
+        barrier.wait()

@@ -13,6 +13,7 @@ from lightning.pytorch import Callback, Trainer
 from lit_difrl.errors import require
 from lit_difrl.runs.signals import Signals
 from lit_difrl.training import saved_state
+from lit_difrl.training.watchdog import asked_to_stop
 
 if TYPE_CHECKING:
     from lit_difrl.evaluation import EvaluationResult
@@ -146,7 +147,8 @@ class Stopping(Callback):
 
     def _watch(self) -> None:
         """Only while the weights are those of a whole step."""
-        wanted = (self.signals and self.signals.received) or time.monotonic() > self._deadline
+        signalled = (self.signals and self.signals.received) or asked_to_stop(self._module.trainer)
+        wanted = signalled or time.monotonic() > self._deadline
         if wanted and self._module.current_phase != "update":
             self._module.ranks.abandon()
 

@@ -14,6 +14,7 @@ from lit_difrl.report.text import printable
 
 _NOT_APPLICABLE = (
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",
+    r"`torch.distributed.\w+` is deprecated",  # in DeepSpeed's calls
     r"The `srun` command is available on your system",
     r"Found \d+ module\(s\) in eval mode",
     r"Total length of `_OneBatch` across ranks is zero",  # a run with no evaluation set

@@ -13,6 +13,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
+from lit_difrl.training.watchdog import ask_all_to_stop
+
 log = logging.getLogger(__name__)
 
 
@@ -25,7 +27,7 @@ class Signals:
         slurm = environment if isinstance(environment, SLURMEnvironment) else None
         self.requeues = bool(slurm and slurm.auto_requeue)
         self.requeue_signal = (slurm and slurm.requeue_signal) or signal.SIGUSR1
-        self._launcher: Any = trainer.strategy.launcher
+        self._trainer = trainer
         self.all = (signal.SIGTERM, signal.SIGINT, self.requeue_signal)
         self._before = {number: signal.getsignal(number) for number in self.all}
         self._interrupted = False
@@ -45,8 +47,7 @@ class Signals:
                 os.write(2, b"\nStopping. Press Ctrl-C again to quit without saving.\n")
         if self.received is None or number == self.requeue_signal:
             self.received = signal.Signals(number)
-            if self._launcher:  # the ranks that this process started
-                self._launcher.kill(signal.SIGTERM)
+        ask_all_to_stop(self._trainer)
 
 
 def _install(handlers: dict[signal.Signals, Any]) -> None:

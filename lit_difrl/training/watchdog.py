@@ -1,4 +1,4 @@
-"""Ends this rank when another has failed, wherever this one is waiting.
+"""Tells this rank that another wants to stop, and ends it when another has failed.
 
 A rank would not notice by itself during a long rollout, nor inside a GPU collective.
 """
@@ -14,7 +14,7 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
@@ -29,17 +29,28 @@ GRACE_SECONDS = 10.0
 SILENCE = timedelta(minutes=10)
 """A process that dies closes its sockets at once. This is for a node that just goes quiet."""
 
-_RUNNING, _FINISHED, _FAILED = range(3)
+_RUNNING, _STOPPING, _FINISHED, _FAILED = range(4)
+_ASKED_TO_STOP: WeakSet[Trainer] = WeakSet()
 _CAUSES: WeakKeyDictionary[Trainer, Future[str | None]] = WeakKeyDictionary()
 
 
 def watch_ranks(trainer: Trainer) -> None:
     """Watch the other ranks until this call of the trainer ends. All ranks must call this."""
+    _ASKED_TO_STOP.discard(trainer)
     if trainer.world_size > 1:
         group = dist.new_group(backend="gloo", timeout=SILENCE)
         _CAUSES[trainer] = Future()
         # Not a daemon: the process stays for one more beat, to tell the others how it ended.
         threading.Thread(target=_watch, args=(trainer, group), name="rank-watchdog").start()
+
+
+def ask_all_to_stop(trainer: Trainer) -> None:
+    """Within a beat, `asked_to_stop` holds on every rank. A signal handler may call this."""
+    _ASKED_TO_STOP.add(trainer)
+
+
+def asked_to_stop(trainer: Trainer) -> bool:
+    return trainer in _ASKED_TO_STOP
 
 
 @contextmanager
@@ -58,7 +69,7 @@ def _watch(trainer: Trainer, group: Any) -> None:
     verdict = _CAUSES[trainer]
     verdict.set_result(cause := _wait_for_an_end(trainer, group))
     deadline = time.monotonic() + GRACE_SECONDS
-    while cause and _status(trainer) == _RUNNING:
+    while cause and _status(trainer) in (_RUNNING, _STOPPING):
         if time.monotonic() > deadline:
             print(f"error: {_message(trainer, cause)}", file=sys.stderr, flush=True)
             os._exit(1)
@@ -66,7 +77,7 @@ def _watch(trainer: Trainer, group: Any) -> None:
 
 
 def _wait_for_an_end(trainer: Trainer, group: Any) -> str | None:
-    """Exchange statuses until any rank has ended. Returns what went wrong elsewhere, if anything."""
+    """Exchange statuses until any rank has ended. Returns what went wrong on another rank."""
     while True:
         sent = torch.full((group.size(),), _status(trainer))
         received = torch.empty_like(sent)
@@ -82,6 +93,8 @@ def _wait_for_an_end(trainer: Trainer, group: Any) -> str | None:
             return f"rank {statuses.index(_FAILED)} has failed"
         if _FINISHED in statuses:
             return None
+        if _STOPPING in statuses:
+            ask_all_to_stop(trainer)
         time.sleep(BEAT_SECONDS)
 
 
@@ -94,5 +107,6 @@ def _status(trainer: Trainer) -> int:
     status = trainer.state.status
     if status == TrainerStatus.FINISHED:
         return _FINISHED
-    running = status == TrainerStatus.RUNNING and threading.main_thread().is_alive()
-    return _RUNNING if running else _FAILED
+    if status != TrainerStatus.RUNNING or not threading.main_thread().is_alive():
+        return _FAILED
+    return _STOPPING if asked_to_stop(trainer) else _RUNNING

@@ -42,6 +42,7 @@ def main():
         "trainer.max_steps": args.steps,
         "trainer.val_check_interval": sixth,
         "trainer.callbacks": [{"class_path": "tests.scale.flat_memory.Memory"}],
+        "model.update.sequences": None,
         "report.enabled": True,
     }
     with tempfile.TemporaryDirectory() as root:

@@ -53,7 +53,7 @@ def test_lightning_launches_a_run_and_torchrun_resumes_it(run, tmp_path):
             time.sleep(0.1)
         for message in run.fails_on_ranks("--config", "deepspeed_zero2", *LAST):
             assert str(job.pid) in message
-        job.terminate()
+        job.terminate()  # rank 0 alone, which is waiting for the other's rollout
         assert job.wait(60) == 128 + signal.SIGTERM, log.read_text()
     assert "keeping step 2" in log.read_text() and "Traceback" not in log.read_text()
 
@@ -83,7 +83,8 @@ def test_two_slurm_nodes_save_and_requeue_once_under_lightnings_name_for_zero3(r
     line = ["--trainer.strategy", "deepspeed_stage_3", "--checkpoints.every_n_steps", 9, *LAST]
     cluster = {"nodes": 2, "environment": partial(slurm, tmp_path)}
 
-    endings = run.on_ranks(*line, *fault("SIGUSR1", rank=1, step=3), **cluster)
+    faults = [*fault("slow-rollout", rank=0, step=3), *fault("SIGUSR1", rank=1, step=3)]
+    endings = run.on_ranks(*line, *faults, **cluster)
     assert not any(ending.code for ending in endings), outputs(endings)
     assert calls.read_text() == "requeue 7 step-000002.ckpt\n"
     run.fit_on_ranks(*line, **cluster)
