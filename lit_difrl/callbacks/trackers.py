@@ -114,6 +114,7 @@ class Wandb(Tracker):
                 group=self.group,
                 tags=self.tags,
                 mode="offline" if self.offline else None,
+                settings=wandb.Settings(quiet=True),  # or its summary buries the run's last lines
             )
             self._run_id = logger.experiment.id
         except wandb.Error as error:

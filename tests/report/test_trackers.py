@@ -70,7 +70,8 @@ def test_wandb_gets_everything_and_a_resume_is_the_same_run_but_a_fork_is_not(tm
     fit(run, wandb_home, *overlay, "--stopping.at_step", 3)
     # As after a kill in step 4: wandb has heard of a step that the last checkpoint has not.
     (run.folder / "checkpoints/step-000003.ckpt").unlink()
-    fit(run, wandb_home, *overlay)
+    ending = fit(run, wandb_home, *overlay).partition("Finished at step 4")[2]
+    assert ending.splitlines()[-1].startswith("Try")  # not buried under wandb's summary
 
     first, last = jobs = uploads(run.folder)
     assert len({job.run.run_id for job in jobs}) == 1
