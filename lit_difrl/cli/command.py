@@ -14,6 +14,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_difrl import callbacks
+from lit_difrl.cli.blanks import refuse_blanks
 from lit_difrl.cli.config_files import find_configs
 from lit_difrl.cli.parser import Parser
 from lit_difrl.data.datamodule import DataModule
@@ -75,6 +76,7 @@ class Command(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)
+        refuse_blanks(parser, self.config)
         self.config.model.policy.name = _newest_match(self.config.model.policy.name)
         seed, folder = self.config.seed_everything, self.config.trainer.default_root_dir
         require(

@@ -53,6 +53,8 @@ def test_jobs_that_start_in_the_same_second_get_a_folder_each(tmp_path):
     ("arguments", "cause"),
     [
         (["--config", "quickstrat"], "Did you mean quickstart?"),
+        (["--config", "blank.yaml"], "model.update.passes is blank or null"),
+        (["--model.evaluation", "{a: {top_p: }}"], "model.evaluation.a.top_p is blank"),
         (["--max_steps", 3], "Did you mean --trainer.max_steps?"),
         (["--trainer.max_step", 3], "There is no option --trainer.max_step."),
         (["--trainer.max_steps", "many"], "trainer.max_steps: Expected a whole number, not many"),
@@ -73,6 +75,7 @@ def test_jobs_that_start_in_the_same_second_get_a_folder_each(tmp_path):
 )
 def test_a_mistake_is_named_and_leaves_nothing_behind(run, arguments, cause):
     Path("empty.jsonl").touch()
+    Path("blank.yaml").write_text("model:\n  update:\n    passes:\n")
     before = sorted(run.root.iterdir())
     message = run.refused("fit", *arguments)
     assert cause in message and message.count("\n") == 1

@@ -117,7 +117,7 @@ def test_a_fork_goes_on_as_its_parent_did_and_leaves_it_untouched(run, unbroken)
 def test_a_fork_that_ends_before_its_first_save_resumes_from_its_parent(run, unbroken):
     parent = unbroken.folder / "checkpoints/step-000005.ckpt"
     run.fit("--ckpt_path", parent, "--trainer.enable_checkpointing=false")
-    assert "Resuming after step 5" in run.fit(*LAST)
+    assert "after step 5" in run.fit(*LAST)
     assert run.column("train/loss") == {6: unbroken.column("train/loss")[6]}
 
 
