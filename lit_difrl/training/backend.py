@@ -29,10 +29,11 @@ class Backend:
         self.strategy: Any = trainer.strategy
         self.device: torch.device = self.strategy.root_device
         self.compute_dtype = torch.float32 if trainer.precision == "32-true" else torch.bfloat16
+        precision: Any = self.strategy.precision_plugin
         # Lightning would put the whole step under autocast: the sampler, the losses and backward.
-        self.strategy.precision_plugin.forward_context = nullcontext
+        precision.forward_context = nullcontext
         # A batch holds rows and no tensors, and Lightning's cast refuses frozen dataclasses.
-        self.strategy.precision_plugin.convert_input = lambda batch: batch
+        precision.convert_input = lambda batch: batch
 
     @property
     def sharded(self) -> bool:
