@@ -24,4 +24,4 @@ data:
   eval:
     lookup: {source: lookup}
   prompts_per_step: 16
-trainer: {max_steps: 24, val_check_interval: 12}
+trainer: {max_steps: 22, val_check_interval: 22}

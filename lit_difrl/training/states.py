@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +39,7 @@ class States:
         state, column = np.nonzero(self.scored)
         return self.blocks[state] * self.masked.shape[1] + column
 
-    def per_token(self, values: NDArray[np.generic]) -> NDArray[np.generic]:
+    def per_token(self, values: NDArray[Any]) -> NDArray[Any]:
         """A value for each state [S], repeated for each of its scored tokens."""
         return np.repeat(values, self.scored.sum(1))
 
