@@ -1,6 +1,13 @@
+import os
+
 import pytest
+import torch
 
 from tests.tiny import FAMILIES, tiny_model
+
+# Tiny models gain nothing from threads, and the tests already run side by side.
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
