@@ -77,11 +77,11 @@ def forward_flops(model: Any, tokens: int, head_rows: int, attended: int) -> flo
     )
 
 
-def peak_memory(work: Work, device: torch.device = CPU) -> int:
+def peak_memory(work: Work, device: torch.device = CPU, every: float = 0.002) -> int:
     """The most bytes that a call holds beyond those held before it.
 
-    On a CPU this is the process's resident memory, sampled every 2 ms by a thread that slows the
-    call a little.
+    On a CPU this is the process's resident memory, sampled `every` so many seconds by a thread.
+    At the default rate, that slows a call of many small operations too much to time it.
     """
     gc.collect()
     if device.type == "cuda":
@@ -96,7 +96,7 @@ def peak_memory(work: Work, device: torch.device = CPU) -> int:
     resident = [process.memory_info().rss]
 
     def watch() -> None:
-        while not done.wait(0.002):
+        while not done.wait(every):
             resident.append(process.memory_info().rss)
 
     watcher = threading.Thread(target=watch)
@@ -110,9 +110,9 @@ def peak_memory(work: Work, device: torch.device = CPU) -> int:
 
 
 def seconds_and_memory(work: Work, device: torch.device = CPU) -> tuple[float, int]:
-    """`seconds` and `peak_memory` of one and the same call."""
+    """`seconds` and `peak_memory` of one call. On a CPU, a peak of under 50 ms may go unseen."""
     taken: list[float] = []
-    peak = peak_memory(lambda: taken.append(seconds(work, device)), device)
+    peak = peak_memory(lambda: taken.append(seconds(work, device)), device, every=0.05)
     return taken[0], peak
 
 

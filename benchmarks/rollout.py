@@ -6,11 +6,11 @@
 groups   4 prompts x 8 samples x 64 tokens
 spread   64 prompts, with lengths spread evenly from 16 to 256, and 32 at a time
 growth   time and memory at ten times the length and at ten times the batch
-long     the same for one response of 1,600 and of 16,000 tokens
+long     the same for one response of 1,600 and of 16,000 tokens, at a whole block a round
 
-All decode in fp32, in blocks of 4, one token a round at temperature 1, and ignore stop tokens.
-growth and long use a small model with random weights. The floor is the FLOPs that the work needs
-over the rate of a large matrix product, measured between the runs.
+All decode in fp32, in blocks of 4 at temperature 1, and ignore stop tokens. All but long reveal
+one token a round. growth and long use a small model with random weights. The floor is the FLOPs
+that the work needs over the rate of a large matrix product, measured between the runs.
 
 Another sampler is called as `function(model, tokenizer, prompts, lengths, block_size, active)`,
 with a stock transformers model and lists of token ids. It returns each response's token ids.
@@ -49,13 +49,16 @@ class Workload:
     lengths: list[int]
     active: int
 
-    def sample(self, policy: Policy, cuda_graphs: bool = True) -> list[Trajectory]:
+    def sample(
+        self, policy: Policy, cuda_graphs: bool = True, steps_per_block: int | None = None
+    ) -> list[Trajectory]:
         requests = [
             Request(prompt, draws.key(number), length)
             for number, (prompt, length) in enumerate(zip(self.prompts, self.lengths, strict=True))
         ]
         engine = Engine(policy, EngineConfig(max_active=self.active, cuda_graphs=cuda_graphs))
-        trajectories = engine.generate(requests, Decoding(max(self.lengths), 1.0, "static"))
+        decoding = Decoding(max(self.lengths), 1.0, "static", steps_per_block=steps_per_block)
+        trajectories = engine.generate(requests, decoding)
         self.check([t.token_ids[: t.length] for t in trajectories])
         return trajectories
 
@@ -70,7 +73,7 @@ class Workload:
     def flops(self, policy: Policy) -> float:
         """Each distinct prompt once, each block once a round, and once more if another follows.
 
-        The head runs at masked positions only.
+        A round reveals one token, and the head runs at masked positions only.
         """
         size = policy.block_size
         ends = [np.arange(size, len(p) + 1, size) for p in set(map(tuple, self.prompts))]
@@ -139,7 +142,8 @@ def grow(name: str, repeats: int) -> None:
     print(f"{name}: prompts of 64 to 67 tokens, median of {repeats}")
     for batch, length in GROWING[name]:
         work = Workload(random_prompts(policy, batch, 64), [length] * batch, batch)
-        runs = [measure.seconds_and_memory(partial(work.sample, policy)) for _ in range(repeats)]
+        sample = partial(work.sample, policy, steps_per_block=1 if name == "long" else None)
+        runs = [measure.seconds_and_memory(sample) for _ in range(repeats)]
         taken, peak = np.median(runs, axis=0)
         print(
             f"  {batch:3} x {length:6} tokens {taken:8.2f} s  "
