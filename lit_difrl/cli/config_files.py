@@ -102,7 +102,8 @@ def _refuse_repeats(path: Path, node: yaml.Node, seen: set[int]) -> None:
     for item in node.value:
         if isinstance(node, yaml.MappingNode):
             key, item = item
-            name, line = str(key.value), key.start_mark.line + 1
+            # Beside `train+`, the parser would drop `train` too.
+            name, line = str(key.value).removesuffix("+"), key.start_mark.line + 1
             if name in lines and name != "<<":
                 raise UserError(
                     f"{path} sets {name!r} twice, on lines {lines[name]} and {line}. Merge them."

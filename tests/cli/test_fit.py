@@ -97,6 +97,7 @@ def test_a_folder_that_holds_a_run_or_the_users_own_files_is_not_overwritten(fin
     [
         (b"model:\n\tpolicy: {}\n", "line 2, column 1 is not valid YAML.*not tabs"),
         (b"data: {}\nmodel: {}\ndata: {}\n", "sets 'data' twice, on lines 1 and 3"),
+        (b"data:\n  train: []\n  train+: []\n", "sets 'train' twice"),
         (b"- quickstart\n", "is not a config"),
         (b"a: 1\n# caf\xe9\n", "line 2 is not UTF-8"),
     ],
