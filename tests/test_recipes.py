@@ -12,7 +12,6 @@ ROOT = Path(__file__).parents[1]
 STACKS = [
     "quickstart",
     "quickstart_rl",
-    "opdlm",
     "opdlm opdlm_1.7b lora",
     "opdlm opdlm_4b",
     "opdlm opdlm_8b opdlm_math opdlm_thinking",
@@ -22,7 +21,6 @@ STACKS = [
     "tracerl tracerl_value tracerl_process",
     "tracerl continual",
     "sft",
-    "dpo",
     "dpo lora",
 ]
 TESTED_ELSEWHERE = re.compile("deepspeed_.*|wandb|tensorboard|threshold_sweep")

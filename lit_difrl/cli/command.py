@@ -16,6 +16,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from lit_difrl import callbacks
 from lit_difrl.cli.blanks import refuse_blanks
 from lit_difrl.cli.config_files import find_configs
+from lit_difrl.cli.overrides import DEFAULT_CLASSES
 from lit_difrl.cli.parser import Parser
 from lit_difrl.data.datamodule import DataModule
 from lit_difrl.errors import UserError, require
@@ -28,11 +29,6 @@ AFTER_USERS = ("Checkpoints", "Stopping", "Report", "Progress")
 """The built-in callbacks, in order. Each is a group of the config, under its name in lower case."""
 
 _TRAINER_DEFAULTS = {"enable_model_summary": False, "log_every_n_steps": 1}
-_PLUG_IN_DEFAULTS = {
-    "model.objective": {"class_path": "lit_difrl.objectives.Distill"},
-    "model.lr_schedule": {"class_path": "lit_difrl.schedules.Constant"},
-}
-"""What null means to the module, spelled out so that their options can be set."""
 
 
 class Command(LightningCLI):
@@ -70,7 +66,7 @@ class Command(LightningCLI):
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--ckpt_path", type=str | None, help=self.ckpt_path_help)
-        parser.set_defaults(_PLUG_IN_DEFAULTS)
+        parser.set_defaults({key: {"class_path": path} for key, path in DEFAULT_CLASSES.items()})
         for name in (*BEFORE_USERS, *AFTER_USERS):
             parser.add_lightning_class_args(getattr(callbacks, name), name.lower())
 

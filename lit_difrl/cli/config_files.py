@@ -3,39 +3,33 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from lit_difrl.bundle import bundled
+from lit_difrl.cli.overrides import Overrides
 from lit_difrl.errors import UserError
 from lit_difrl.runs.folder import CONFIG, is_run_config
-
-_REPLACED_WHOLE = (
-    "data.train",
-    "data.eval",
-    "data.stages",
-    "model.evaluation",
-    "schedules.settings",
-    "trainer.callbacks",
-    "trainer.logger",
-)
-"""Emptied before they are set again, or jsonargparse would fill new items in from the old."""
 
 
 def find_configs(argv: list[str]) -> tuple[list[str], list[Path]]:
     """The arguments as the parser takes them, and the config files among them."""
-    arguments, files, words = [], [], iter(argv)
-    for word in words:
+    arguments, files, overrides = [], [], Overrides()
+    words = iter(zip(argv, [*argv[1:], ""], strict=False))
+    for word, following in words:
         option, equals, value = word.partition("=")
+        value = value if equals else following
         if option not in ("--config", "-c"):
-            arguments += [*_emptying([option[2:]]), word]
+            arguments += [*overrides.before(option[2:], _as_yaml(value)), word]
             continue
-        path = _find(value if equals else next(words, ""))
+        if not equals:
+            next(words, None)
+        path = _find(value)
         files.append(path)
-        arguments += _as_arguments(path)
+        arguments += _as_arguments(path, overrides)
         if is_run_config(path):  # wherever the run has been moved to
             arguments.append(f"--trainer.default_root_dir={path.absolute().parent}")
     return arguments, files
@@ -55,7 +49,7 @@ def _find(name: str) -> Path:
     raise UserError(f"--config {name!r} is neither a file nor a bundled config. {hint}")
 
 
-def _as_arguments(path: Path) -> list[str]:
+def _as_arguments(path: Path, overrides: Overrides) -> list[str]:
     """With the text in place of the path, where the parser could not read the file itself."""
     try:
         content = path.read_bytes()
@@ -78,19 +72,15 @@ def _as_arguments(path: Path) -> list[str]:
     if not isinstance(tree, yaml.MappingNode):
         raise UserError(f"{path} is not a config: it needs keys such as `model:` and `data:`.")
     _refuse_repeats(path, tree, set())
-    return [*_emptying(_keys(tree)), f"--config={text if wide or not path.is_file() else path}"]
+    config = text if wide or not path.is_file() else path
+    return [*overrides.before_config(_as_yaml(text) or {}), f"--config={config}"]
 
 
-def _emptying(keys: Iterable[str]) -> list[str]:
-    return [f"--{key}=null" for key in keys if key in _REPLACED_WHOLE]
-
-
-def _keys(tree: yaml.MappingNode) -> Iterator[str]:
-    """The dotted names of the first two levels."""
-    for key, group in tree.value:
-        yield str(key.value)
-        if isinstance(group, yaml.MappingNode):
-            yield from (f"{key.value}.{inner.value}" for inner, _ in group.value)
+def _as_yaml(value: str) -> Any:
+    try:
+        return yaml.safe_load(value)
+    except (yaml.YAMLError, ValueError, RecursionError):
+        return None  # the parser will say what is wrong
 
 
 def _refuse_repeats(path: Path, node: yaml.Node, seen: set[int]) -> None:

@@ -149,10 +149,27 @@ def test_a_dry_run_checks_the_checkpoint_to_resume(finished):
     assert "data.prompts_per_step has changed" in message
 
 
-def test_help_explains_every_option():
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("--config=quickstart_rl", {"mean": "token", "truncated": "keep"}),
+        ("--config=opdlm --config=tracerl", {"mean": "token", "states": "all"}),
+        ("--config=quickstart --model.objective SFT", {"mean": "token"}),
+        ("--config=dpo --model.objective.beta=3 --model.objective=IPO", {"beta": 0.1}),
+        ("--config=opdlm --model.objective Distill", {"score_stop_token": False}),
+    ],
+)
+def test_another_class_starts_from_its_own_defaults(arguments, expected):
+    code, text = lit_difrl("fit", *arguments.split(), "--print_config")
+    assert code == 0, text
+    assert expected.items() <= yaml.safe_load(text)["model"]["objective"]["init_args"].items()
+
+
+def test_help_explains_every_option(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
     code, text = lit_difrl("fit", "--help")
     lines = text.splitlines()
-    entries = [n for n, line in enumerate(lines) if re.match(r"  [\w.-]+(  [\[(]|$)", line)]
+    entries = [n for n, line in enumerate(lines) if re.match(r"  [\w.-]*\w(  [\[(]|$)", line)]
     assert code == 0 and len(entries) > 200
     assert [lines[n] for n in entries if not lines[n + 1].startswith(" " * 6)] == []
     for name in ("--model.rollout.threshold", "--checkpoints.keep", "few_shot", "jsd_alpha"):

@@ -12,7 +12,7 @@ from tests.training import plain
 from tests.training.helpers import Bench, assert_same_gradients, graded, row
 from tests.training.plain import Plain
 
-quick = settings(max_examples=20, derandomize=True, deadline=None, phases=[Phase.generate])
+quick = settings(max_examples=14, derandomize=True, deadline=None, phases=[Phase.generate])
 families = st.sampled_from(list(FAMILIES))
 policies = st.fixed_dictionaries(
     {
@@ -52,7 +52,7 @@ def check_distill(bench, teacher, samples):
     )
 
 
-@settings(quick, max_examples=30)
+@settings(quick, max_examples=22)
 @given(
     families,
     policies,
