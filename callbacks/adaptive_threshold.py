@@ -27,13 +27,16 @@ class AdaptiveThreshold(StepCallback):
         self.threshold = highest
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
-        module.rollout.threshold = self.threshold
+        module.rollout.threshold = self._next = self.threshold
 
     def on_grading_end(self, trainer: Trainer, module: DiffusionRL, samples: list[Sample]) -> None:
         # Every rank sees all the samples here, so they all make the same change.
         if verdicts := [s.grade.correct for s in samples if s.grade.correct is not None]:
-            self.threshold += -self.change if fmean(verdicts) >= self.target else self.change
-            self.threshold = min(max(self.threshold, self.lowest), self.highest)
+            change = -self.change if fmean(verdicts) >= self.target else self.change
+            self._next = min(max(self.threshold + change, self.lowest), self.highest)
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self.threshold = self._next  # only now, since a signal can abandon a step
 
     def state_dict(self) -> dict[str, float]:
         return {"threshold": self.threshold}

@@ -1,6 +1,7 @@
 """Keeps degenerate responses out of the update, and stops a run that has collapsed."""
 
 import logging
+from typing import Any
 
 from lightning.pytorch import Trainer
 
@@ -27,7 +28,11 @@ class CollapseGuard(StepCallback):
         bad = [s for s in sampled if not s.trajectory.text.strip() or is_repetitive(s.trajectory)]
         for sample in bad:
             sample.dropped = True
-        self.bad_steps = self.bad_steps + 1 if len(bad) > self.max_share * len(sampled) else 0
+        self._is_bad = len(bad) > self.max_share * len(sampled)
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+        # Counted only now, since a signal can abandon a step.
+        self.bad_steps = self.bad_steps + 1 if self._is_bad else 0
         module.record({"guard/bad_steps": self.bad_steps})
         if self.bad_steps >= self.patience:
             trainer.should_stop = True

@@ -48,7 +48,6 @@ class Batch:
     """Passes over the (stage's) data once this step is done."""
     ends_epoch: bool = False
     stage: str | None = None
-    ends_stage: bool = False
 
 
 @dataclass(frozen=True)

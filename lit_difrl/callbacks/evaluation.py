@@ -155,8 +155,8 @@ class Evaluation(StepCallback):
                 )
             if failure := next((s.grade.failure for s in score.samples if s.grade.failure), None):
                 messages.append(
-                    f"{score.set}: a grader failed, and such samples are left out of accuracy: "
-                    f"{failure!r:.200}"
+                    f"{score.set}: a grader failed. A time-out counts as wrong, and any other "
+                    f"failure is left out of accuracy: {failure!r:.200}"
                 )
         if self.monitor and result.monitored is None:
             messages.append(f"evaluation.monitor: {self.monitor} has no value, so best/ stays put")

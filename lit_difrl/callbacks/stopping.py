@@ -70,6 +70,8 @@ class Stopping(Callback):
         self._module, self.signal, self.signals = module, None, Signals(trainer)
         # The others end a job that is still loading, which has nothing to save.
         self.signals.listen(self.signals.requeue_signal)
+        # Lightning's own handler would hear a SIGTERM before training starts, and then exit 0.
+        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         assert self.signals is not None

@@ -25,7 +25,7 @@ from lit_difrl.training.backend import backend_class
 from lit_difrl.training.strategy import adopt_lightning_names
 
 BEFORE_USERS = ("Wandb", "TensorBoard", "Schedules", "Cost", "Evaluation", "Samples")
-AFTER_USERS = ("Checkpoints", "Stopping", "Report", "Progress")
+AFTER_USERS = ("Stopping", "Report", "Progress", "Checkpoints")
 """The built-in callbacks, in order. Each is a group of the config, under its name in lower case."""
 
 _TRAINER_DEFAULTS = {"enable_model_summary": False, "log_every_n_steps": 1}

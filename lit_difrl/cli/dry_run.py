@@ -74,7 +74,7 @@ class DryRun(Callback):
         else:
             checkpoint = checkpoint_files.read(path, lazily=True)
         state = saved_state.read(checkpoint, path) | {"layout": None}  # the job's ranks are unknown
-        resuming = path.resolve().is_relative_to(folder.resolve())
+        resuming = saved_state.lies_in(path, folder)
         saved_state.check(module, state, loop.seed(), path, resuming)
         return checkpoint["global_step"]
 

@@ -63,19 +63,6 @@ def with_decimal_point(answer: str, field: str, decimal: str | None, delimiter: 
     return re.sub(r"[.\s]", "", answer).replace(",", ".")
 
 
-def last_boxed(solution: str) -> str | None:
-    """The content of a solution's last `\\boxed{...}`, or the 2 of `\\boxed 2`."""
-    boxes = list(re.finditer(r"\\(?:boxed|fbox)(?:\s*\{| +([^\s${]+))", solution))
-    if not boxes or boxes[-1][1]:
-        return boxes[-1][1] if boxes else None
-    start, depth = boxes[-1].end(), 1
-    for brace in re.finditer(r"\\.|[{}]", solution[start:]):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return solution[start : start + brace.start()]
-    return None
-
-
 def as_letter(answer: str) -> str | None:
     match = _LETTER.fullmatch(answer)
     return match[1].upper() if match else None

@@ -19,6 +19,7 @@ from lit_difrl.data.records import (
 )
 from lit_difrl.data.source import Source
 from lit_difrl.errors import UserError
+from lit_difrl.rewards.answers import boxed_answer
 from lit_difrl.rewards.code_tests import TEST_FIELDS, tests_from_record
 
 # Each field, and the columns that it is looked for in.
@@ -180,7 +181,7 @@ class ShapeReader:
             return Gold.LETTER, LETTERS[correct], options
         solution = fields.get("solution")
         if value is None and isinstance(solution, str) and "answer" not in self._mapping:
-            value = answers.last_boxed(solution)
+            value = boxed_answer(solution)
         if answers.is_missing(value):
             return Gold.NONE, None, None
         if isinstance(value, list | dict):

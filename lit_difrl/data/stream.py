@@ -106,5 +106,4 @@ class PromptStream:
             epoch=stop / mixture.epoch_size,
             ends_epoch=stop // mixture.epoch_size > start // mixture.epoch_size,
             stage=names[stage] if names else None,
-            ends_stage=step in ends,
         )

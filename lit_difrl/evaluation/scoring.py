@@ -11,6 +11,7 @@ from lit_difrl import draws, rollout
 from lit_difrl.evaluation.journal import Journal, Place
 from lit_difrl.evaluation.result import EvaluationResult, Mode, Model, SetScore
 from lit_difrl.evaluation.summary import named_metrics, summarise
+from lit_difrl.held_out import measure
 from lit_difrl.policy import Policy
 from lit_difrl.sampling import Decoding, Engine
 from lit_difrl.training import loop
@@ -38,8 +39,6 @@ def evaluate(module: DiffusionRL, sets: Sequence[EvalSet]) -> EvaluationResult:
     with module.open_engine() as engine:
         scores = _Scoring(module, engine, sets, "policy").scores()
     if module.objective.offline:
-        from lit_difrl.held_out import measure
-
         held_out = {eval_set.name: measure(module, eval_set) for eval_set in sets}
         reference = module.objective.frozen_models().get("reference")
         if reference is not None and options.offline_samples:

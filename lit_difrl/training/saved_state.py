@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -111,8 +112,13 @@ def layout(trainer: Trainer) -> dict[str, int] | None:
 
 def is_resume(trainer: Trainer) -> bool:
     """Whether the job goes on from a checkpoint of its own folder. From another's, it is a fork."""
-    path, folder = trainer.ckpt_path, Path(trainer.default_root_dir).resolve()
-    return path is not None and Path(path).resolve().is_relative_to(folder)
+    return trainer.ckpt_path is not None and lies_in(trainer.ckpt_path, trainer.default_root_dir)
+
+
+def lies_in(path: Path | str, folder: Path | str) -> bool:
+    """Also by way of a link, as when a run's `checkpoints/` is kept on another disk."""
+    parents = [*Path(os.path.abspath(path)).parents, *Path(path).resolve().parents]
+    return Path(folder).resolve() in (parent.resolve() for parent in parents)
 
 
 def _policy_identity(module: DiffusionRL) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class ZeRO(DeepSpeedStrategy):
         offload_parameters: Keep the shards of the weights in host memory. Needs stage 3.
         options: More keys for `zero_optimization` in DeepSpeed's config, such as bucket sizes.
         timeout_minutes: The longest wait in a collective of an update or a save. Waiting for
-            another rank's rollout has no limit.
+            another rank's rollout may take a week.
     """
 
     def __init__(
@@ -197,7 +197,7 @@ class ZeRO(DeepSpeedStrategy):
                 self._shards_to_load = path
                 return checkpoint
             change = f"{path} was saved {_describe(saved)}, and this job runs {_describe(now)}"
-            if path.resolve().is_relative_to(Path(trainer.default_root_dir).resolve()):
+            if saved_state.lies_in(path, trainer.default_root_dir):
                 raise UserError(
                     f"{change}, so the optimizer's state does not fit. Resume as it was saved, or "
                     f"{saved_state.HOW_TO_FORK}, which starts the optimizer afresh."

@@ -66,7 +66,6 @@ def test_each_stage_has_its_own_rows_and_length():
     assert (prompts.stage_ends, prompts.total_steps) == ({"one": 2, "two": 13}, 13)
     batches = [prompts.batch(step) for step in range(1, 14)]
     assert [batch.stage for batch in batches] == ["one"] * 2 + ["two"] * 11
-    assert [batch.step for batch in batches if batch.ends_stage] == [2, 13]
     assert sorted(ids(prompts, range(3, 13))) == sorted(f"b{n}" for n in range(20))
 
 

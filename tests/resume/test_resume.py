@@ -31,6 +31,19 @@ def test_a_resume_from_a_moved_folder_ends_as_the_unbroken_run(killed, unbroken)
     assert contents(unbroken.folder) == before
 
 
+def test_checkpoints_may_be_a_link_to_another_disk(killed, unbroken, tmp_path):
+    (killed.folder / "checkpoints").rename(tmp_path / "scratch")
+    (killed.folder / "checkpoints").symlink_to(tmp_path / "scratch")
+    assert "Resuming after step 3" in killed.fit(*LAST)
+    assert_same_run(killed, killed.folder, unbroken.folder)
+
+
+def test_a_folder_around_a_run_is_not_that_run(killed):
+    newest = killed.folder / "checkpoints" / killed.checkpoints()[-1]
+    around = ("--trainer.default_root_dir", killed.folder.parent)
+    assert "belongs to another run" in killed.refused("fit", *around, "--ckpt_path", newest)
+
+
 def test_stopping_at_a_step_keeps_the_schedules_and_a_finished_run_exits_0(run, unbroken):
     assert "stopping.at_step is 4" in run.fit(*LAST, "--stopping.at_step", 4)
     assert json.loads((run.folder / "final/final.json").read_text())["step"] == 4
