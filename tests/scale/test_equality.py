@@ -8,6 +8,7 @@ import pytest
 from lit_difrl.hooks import StepCallback
 from lit_difrl.objectives import (
     DPO,
+    IPO,
     SFT,
     Distill,
     PolicyGradient,
@@ -38,7 +39,7 @@ CASES = {
     "policy-gradient": lambda: (rl(), GROUPS),
     "one-prompt": lambda: (Distill(top_k=4, offload=True), {"prompts": 1}),
     "sft": lambda: (SFT(), {}),
-    "dpo": lambda: (DPO(), {}),
+    "ipo": lambda: (IPO(beta=2.0), {}),
     "shared-value": lambda: (rl(value=ValueModel()), {}),
     "own-value": lambda: (rl(value=ValueModel("own", lr_scale=2)), {}),
     "refreshed": lambda: (refreshed(states="coupled"), {"prompts": 1, **GROUPS}),
@@ -92,7 +93,7 @@ def test_uneven_lengths_and_an_empty_rank(inputs, case, where):
     [
         ("one-prompt", "zero3"),
         ("sft", "zero1"),
-        ("dpo", "zero3-offload"),
+        ("ipo", "zero3-offload"),
         ("shared-value", "ddp"),
         ("own-value", "zero3"),
         ("refreshed", "zero2-offload"),
