@@ -15,7 +15,9 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lit_difrl.errors import UserError, require
+from lit_difrl.evaluation.result import saved_scores
 from lit_difrl.policy import save_policy
+from lit_difrl.report.files import saved_step
 from lit_difrl.runs import folder as folders
 from lit_difrl.training import checkpoint_files, loop, saved_state
 from lit_difrl.types import Batch
@@ -101,11 +103,7 @@ class Checkpoints(Checkpoint):
             "accuracy": result.metrics.get("eval/accuracy"),
             "value": value,
             **basis,
-            "scores": [
-                {"set": s.set, "decoding": s.decoding, **s.summary, "settings": s.settings}
-                for s in result.scores
-                if s.model == "policy"
-            ],
+            "scores": saved_scores(result),
         }
         _save_model(module, self._folder / folders.BEST, "best.json", self._best)
 
@@ -119,7 +117,7 @@ class Checkpoints(Checkpoint):
     def on_train_end(self, trainer: Trainer, module: Any) -> None:
         self._save(trainer, module)
         final, step = self._folder / folders.FINAL, trainer.global_step
-        written = module.ranks.gather(_read_record(final / "final.json").get("step"))[0]
+        written = module.ranks.gather(saved_step(final))[0]
         if written != step or not saved_state.is_resume(trainer):
             _save_model(module, final, "final.json", {"step": step})
 

@@ -38,3 +38,12 @@ class EvaluationResult:
     """In continual training, the stage that the step belongs to."""
     monitored: tuple[str, float, Mode] | None = None
     """The name, value and direction of the metric that picks `best/`, if it has a value."""
+
+
+def saved_scores(result: EvaluationResult) -> list[dict[str, Any]]:
+    """The policy's scores with their settings, as best.json and results.json hold them."""
+    return [
+        {"set": s.set, "decoding": s.decoding, **s.summary, "settings": s.settings}
+        for s in result.scores
+        if s.model == "policy"
+    ]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from lit_difrl.evaluation.records import json_line, score_records
-from lit_difrl.evaluation.result import EvaluationResult, SetScore
+from lit_difrl.evaluation.result import EvaluationResult, SetScore, saved_scores
 from lit_difrl.evaluation.summary import HELD_OUT
 from lit_difrl.evaluation.table import print_table
 from lit_difrl.report.commands import short_path
@@ -47,10 +47,7 @@ def report_validation(result: EvaluationResult, module: DiffusionRL, checkpoint:
     saved = {
         "version": FORMAT_VERSION,
         "model": source,
-        "scores": [
-            {"set": s.set, "decoding": s.decoding, **s.summary, "settings": s.settings}
-            for s in scores
-        ],
+        "scores": saved_scores(result),
         "metrics": result.metrics,
     }
     with journal.writing():
