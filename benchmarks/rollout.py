@@ -35,6 +35,7 @@ import numpy as np
 from benchmarks import measure
 from benchmarks.shapes import random_policy, random_prompts
 from lit_difrl import draws
+from lit_difrl.allocator import reuse_freed_memory
 from lit_difrl.errors import UserError
 from lit_difrl.policy import Policy, PolicyConfig, load_policy
 from lit_difrl.sampling import Decoding, Engine, EngineConfig, Request
@@ -170,6 +171,7 @@ def main(argv: list[str] | None = None) -> None:
     except (ImportError, AttributeError, ValueError) as error:
         parser.error(f"cannot import --sampler {args.sampler}: {error}")
 
+    reuse_freed_memory()
     print(measure.hardware())
     try:
         if compared:

@@ -20,6 +20,7 @@ from lightning.pytorch import Trainer
 from benchmarks.measure import hardware, medians, peak_memory
 from benchmarks.padded import PaddedUpdate
 from benchmarks.shapes import random_policy
+from lit_difrl.allocator import reuse_freed_memory
 from lit_difrl.objectives import Distill, Objective, PolicyGradient, Step
 from lit_difrl.policy import Policy, PolicyConfig, load_policy
 from lit_difrl.ranks import Ranks
@@ -136,6 +137,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
+    reuse_freed_memory()
     print(hardware())
     for name in arguments.work:
         WORK[name](arguments.model, arguments.repeats)

@@ -14,6 +14,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_difrl import callbacks
+from lit_difrl.allocator import reuse_freed_memory
 from lit_difrl.cli.blanks import refuse_blanks
 from lit_difrl.cli.config_files import find_configs
 from lit_difrl.cli.overrides import DEFAULT_CLASSES
@@ -126,6 +127,8 @@ class Command(LightningCLI):
         except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
             raise UserError(f"trainer: {str(error).removeprefix('trainer: ')}") from error
         backend_class(trainer)  # refuses now, before any other rank is started
+        if trainer.strategy.root_device.type == "cpu":
+            reuse_freed_memory()
         return trainer
 
 
