@@ -24,6 +24,8 @@ _ASKED = {
     "city": ("Where does {name} live?", "{name} lives in {city}."),
     "job": ("What is {name}'s job?", "{name} is a {job}."),
 }
+# Tokens drawn in one round often repeat each other, and a speed reward would pay for the repeats.
+_STUTTER = re.compile(r"\b(\w+)\W+\1\b|([^\w\s])\2", re.IGNORECASE)
 
 
 def lookup_records(split: str) -> Iterator[Record]:
@@ -60,11 +62,14 @@ def has_fact(response: Response, row: Row) -> Grade:
 
 
 def has_only_fact(response: Response, row: Row) -> Grade:
-    """Right if it also holds neither other fact, and ends in time. The fact alone earns 0.3."""
+    """Right if it also holds neither other fact, does not stutter, and ends in time.
+
+    The fact alone earns 0.3.
+    """
     found = _mentions(response.text, row.answer or "")
     others = [row.columns[fact] for fact in _ASKED if fact != row.columns["asked"]]
     only = not any(_mentions(response.text, other) for other in others)
-    correct = found and only and not response.truncated
+    correct = found and only and not response.truncated and not _STUTTER.search(response.text)
     return Grade(0.3 * found + 0.7 * correct, correct, row.answer if found else None)
 
 

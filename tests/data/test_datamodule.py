@@ -99,6 +99,21 @@ def test_the_strict_lookup_wants_one_fact_and_a_stop(pool):
     assert [grade.correct for grade in grades] == [True, False, False, False]
 
 
+@pytest.mark.parametrize(
+    ("text", "correct"),
+    [
+        ("Eva is is {}.", False),
+        ("{0} {0}", False),
+        ("Eva is {}..", False),
+        ("This is {}.", True),
+        ("She is {}, and so on.\n\n", True),
+    ],
+)
+def test_the_strict_lookup_refuses_a_stutter(pool, text, correct):
+    row = load("lookup_strict")[0]
+    assert pool.grade([row], [Response(text.format(row.answer))])[0].correct is correct
+
+
 def test_validation_loads_no_training_data():
     data = DataModule([Source("absent.jsonl")], {"open": Source("samples/prompts")})
     data.setup("validate")
