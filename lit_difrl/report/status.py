@@ -76,8 +76,11 @@ class Status:
         yield Text("   ".join(self._figures()), no_wrap=True, overflow="ellipsis")
 
     def _figures(self) -> list[str]:
-        metrics = self.metrics
+        metrics = dict(self.metrics)
         parts = [f"epoch {metrics['train/epoch']:.2f}"] if "train/epoch" in metrics else []
+        if metrics.get("train/updates") == 0:
+            metrics.pop("train/loss", None)  # it is an earlier step's
+            parts.append("no update")
         parts += [
             f"{label} {number(metrics[key])}" for key, label in _SHOWN.items() if key in metrics
         ]

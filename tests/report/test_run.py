@@ -165,6 +165,12 @@ def test_time_left_counts_the_steps_and_the_evaluations_to_come():
     assert Status(None, 10, step=12, recent=status.recent).line() == "step 12 | 2 tokens/s"
 
 
+@pytest.mark.parametrize(("updates", "shown"), [(2, "loss 1.5"), (0, "no update")])
+def test_a_step_with_no_update_shows_no_earlier_loss(updates, shown):
+    status = Status(step=3, metrics={"train/loss": 1.5, "train/updates": updates})
+    assert status.line() == f"step 3 | {shown}"
+
+
 @pytest.mark.parametrize("word", ["it's $(a) `b` *", "a\\b\n\x1b[2J\u202e'é"])
 def test_a_printed_command_is_printable_and_the_shell_gives_its_words_back(word):
     quoted = command("generate", word).partition(" generate ")[2]
