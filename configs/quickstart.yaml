@@ -13,7 +13,7 @@ model:
   rollout: {max_new_tokens: 12, temperature: 1.0, unmasking: dynamic, threshold: 0.9}
   evaluation:
     greedy: {max_new_tokens: 12, temperature: 0.0, unmasking: static}
-  update: {sequences: 8}
+  update: {sequences: 4}
   optimizer:
     class_path: torch.optim.AdamW
     init_args: {lr: 2.0e-4, weight_decay: 0.0}
@@ -24,4 +24,4 @@ data:
   eval:
     lookup: {source: lookup}
   prompts_per_step: 16
-trainer: {max_steps: 22, val_check_interval: 22}
+trainer: {max_steps: 18, val_check_interval: 18}

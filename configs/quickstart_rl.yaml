@@ -10,13 +10,16 @@ model:
   rollout: {max_new_tokens: 12, temperature: 1.0, unmasking: dynamic, threshold: 0.9}
   evaluation:
     greedy: {max_new_tokens: 12, temperature: 0.0, unmasking: static}
-    dynamic: {max_new_tokens: 12, temperature: 0.0, unmasking: dynamic, threshold: 0.9}
+  update: {sequences: 12}
   optimizer:
     class_path: torch.optim.AdamW
-    init_args: {lr: 3.0e-5, weight_decay: 0.0}
+    init_args: {lr: 4.0e-5, weight_decay: 0.0}
+  lr_schedule:
+    class_path: lit_difrl.schedules.Linear
+    init_args: {warmup_steps: 2, floor: 0.25}
 data:
   train: [{source: lookup_strict}]
   eval:
     lookup: {source: lookup_strict}
   prompts_per_step: 6
-trainer: {max_steps: 20, val_check_interval: 10}
+trainer: {max_steps: 20, val_check_interval: 20}
