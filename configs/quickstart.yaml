@@ -10,18 +10,19 @@ model:
     chat_template: "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
   objective:
     class_path: lit_difrl.objectives.Distill
-  rollout: {max_new_tokens: 12, temperature: 1.0, unmasking: dynamic, threshold: 0.9}
+  rollout: {max_new_tokens: 12, temperature: 0.7, unmasking: dynamic, threshold: 0.9}
   evaluation:
     greedy: {max_new_tokens: 12, temperature: 0.0, unmasking: static}
   update: {sequences: 4}
   optimizer:
     class_path: torch.optim.AdamW
-    init_args: {lr: 2.0e-4, weight_decay: 0.0}
+    init_args: {lr: 1.0e-4, weight_decay: 0.0}
   lr_schedule:
     class_path: lit_difrl.schedules.Linear
+    init_args: {warmup_steps: 2}
 data:
   train: [{source: lookup}]
   eval:
     lookup: {source: lookup}
   prompts_per_step: 16
-trainer: {max_steps: 18, val_check_interval: 18}
+trainer: {max_steps: 22, val_check_interval: 22}
