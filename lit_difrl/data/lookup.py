@@ -25,7 +25,7 @@ _ASKED = {
     "job": ("What is {name}'s job?", "{name} is a {job}."),
 }
 # Tokens drawn in one round often repeat each other, and a speed reward would pay for the repeats.
-_STUTTER = re.compile(r"\b(\w+)\W+\1\b|([^\w\s])\2", re.IGNORECASE)
+_STUTTER = re.compile(r"\b(\w+)\W+\1\b|([^\w\s*])\2", re.IGNORECASE)
 
 
 def lookup_records(split: str) -> Iterator[Record]:

@@ -106,6 +106,7 @@ def test_the_strict_lookup_wants_one_fact_and_a_stop(pool):
         ("{0} {0}", False),
         ("Eva is {}..", False),
         ("This is {}.", True),
+        ("Eva is **{}**.", True),
         ("She is {}, and so on.\n\n", True),
     ],
 )
