@@ -77,6 +77,13 @@ def test_the_budget_stops_the_run_with_an_evaluation_and_holds_on_resume(lab, ca
     assert fit(3.9, ckpt_path=path).steps("train/loss") == [3, 4]
 
 
+def test_an_open_ended_run_goes_on_through_epochs_until_the_budget_is_spent(lab):
+    cost = Cost(4.9)
+    data = {"train": [lab.source(2)], "prompts_per_step": 2}
+    run = lab.fit(cost, Spend(cost), data=data, max_steps=-1, max_epochs=-1)
+    assert run.steps("train/loss") == [1, 2, 3, 4, 5]
+
+
 def test_evaluation_counts_against_the_budget(lab):
     class SpendOnEvaluation(StepCallback):
         def on_validation_start(self, *_):
