@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Trainer
 
-from benchmarks.measure import hardware, medians, peak_memory
+from benchmarks.measure import hardware, medians, peak_memory, seconds_and_memory
 from benchmarks.padded import PaddedUpdate
 from benchmarks.shapes import random_policy
 from lit_difrl.allocator import reuse_freed_memory
@@ -116,7 +116,7 @@ def growth(model: str, repeats: int) -> None:
     update(group([16]))
     for count, length in ((4, 160), (40, 160), (4, 1600), (1, 16_000)):
         name, work = f"{count} responses of {length}", partial(update, group([length] * count))
-        taken, peak = medians({name: work}, repeats)[name], peak_memory(work)
+        taken, peak = np.median([seconds_and_memory(work) for _ in range(repeats)], axis=0)
         print(f"{name}: {taken:.2f} s, peak {peak / 1e9:.2f} GB")
 
 
