@@ -3,8 +3,8 @@
 python -m benchmarks.quickstart --seeds 0 1 2
 python -m benchmarks.quickstart --recipe quickstart_rl --seeds 0 1 2
 
-quickstart_rl starts from the quick start of the same seed in the same --folder. Any other
-arguments go to `lit-difrl fit`.
+quickstart_rl starts from the quick start of the same seed in the same --folder, and
+quickstart_parallel from quickstart_rl. Any other arguments go to `lit-difrl fit`.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ import sys
 import time
 from collections import defaultdict
 from pathlib import Path
+
+STARTS_FROM = {"quickstart_rl": "quickstart", "quickstart_parallel": "quickstart_rl"}
 
 
 def fit(arguments: list[str]) -> tuple[float, float]:
@@ -53,15 +55,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--recipe", choices=["quickstart", "quickstart_rl"], default="quickstart")
+    parser.add_argument("--recipe", choices=["quickstart", *STARTS_FROM], default="quickstart")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--folder", type=Path, default=Path("runs/seeds"))
     options, further = parser.parse_known_args()
     for seed in options.seeds:
         run = options.folder / f"{options.recipe}-{seed}"
         arguments = [f"--config={options.recipe}", f"--seed_everything={seed}"]
-        if options.recipe == "quickstart_rl":
-            arguments += [f"--model.policy.name={options.folder}/quickstart-{seed}/best"]
+        if earlier := STARTS_FROM.get(options.recipe):
+            arguments += [f"--model.policy.name={options.folder}/{earlier}-{seed}/best"]
         seconds, peak = fit([*arguments, f"--trainer.default_root_dir={run}", *further])
         metrics = columns(run)
         print(

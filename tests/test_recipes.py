@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[1]
 STACKS = [
     "quickstart",
     "quickstart_rl",
+    "quickstart_parallel",
     "opdlm opdlm_1.7b lora",
     "opdlm opdlm_4b",
     "opdlm opdlm_8b opdlm_math opdlm_thinking",
@@ -82,6 +83,9 @@ def made_tiny(recipes, run):
     if "tracerl_process" in recipes:
         judge = {"model": str(run.model), "every": 7, "max_new_tokens": 2, "votes": 1}
         overlay["model"]["objective"] = {"init_args": {"process_reward": {"init_args": judge}}}
+    if "quickstart_parallel" in recipes:  # it learns only from responses that end
+        overlay["model"]["rollout"] = {"max_new_tokens": 64, "temperature": 1.0}
+        overlay["data"]["prompts_per_step"] = 16
     if "tracerl" in recipes:
         objective = overlay["model"].setdefault("objective", {"init_args": {}})
         objective["init_args"]["truncated"] = "keep"  # a random model seldom stops

@@ -4,6 +4,7 @@ from lit_difrl.objectives.distill import Distill
 from lit_difrl.objectives.policy_gradient import PolicyGradient
 from lit_difrl.objectives.preference import DPO, IPO
 from lit_difrl.objectives.process import ProcessReward
+from lit_difrl.objectives.self_imitation import SelfImitation
 from lit_difrl.objectives.sft import SFT
 from lit_difrl.objectives.value import ValueModel
 from lit_difrl.objectives.weighted_sum import WeightedSum
@@ -21,6 +22,7 @@ __all__ = [
     "Objective",
     "PolicyGradient",
     "ProcessReward",
+    "SelfImitation",
     "Setting",
     "Step",
     "Tokens",

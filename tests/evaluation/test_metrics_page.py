@@ -10,6 +10,7 @@ from lit_difrl.objectives import (
     Distill,
     PolicyGradient,
     ProcessReward,
+    SelfImitation,
     ValueModel,
     WeightedSum,
 )
@@ -48,7 +49,8 @@ def test_the_page_and_real_runs_have_the_same_metrics(lab):
         "max_prompt_tokens": 50,
     }
     logged = set()
-    for objective in (WeightedSum({"distill": Distill(), "rl": rl}), DPO()):
+    terms = {"distill": Distill(), "rl": rl, "imitation": SelfImitation()}
+    for objective in (WeightedSum(terms), DPO()):
         model = {"objective": objective, "samples_per_prompt": 2, "evaluation": {"s": SAMPLED}}
         callbacks = Schedules(Ramp(4, 8)), Cost(), Evaluation(before_training=False)
         logged |= lab.fit(*callbacks, model=model, data=data).logged.keys()

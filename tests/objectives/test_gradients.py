@@ -5,10 +5,19 @@ import math
 import pytest
 import torch
 
-from lit_difrl.objectives import DPO, IPO, SFT, Distill, PolicyGradient, ValueModel, WeightedSum
+from lit_difrl.objectives import (
+    DPO,
+    IPO,
+    SFT,
+    Distill,
+    PolicyGradient,
+    SelfImitation,
+    ValueModel,
+    WeightedSum,
+)
 from lit_difrl.policy.config import Lora
 from tests.training import plain
-from tests.training.helpers import Bench, adam, assert_same_gradients, graded, row
+from tests.training.helpers import Bench, adam, assert_same_gradients, graded, made_up, row
 from tests.training.plain import Plain
 
 PAIRS = [row("a", chosen="yes, it is", rejected="no"), row("bc", chosen="", rejected="never")]
@@ -43,6 +52,27 @@ def test_half_a_pair_is_left_out(folders):
     samples = bench.references(PAIRS, "chosen", "rejected")
     examples = bench.objective.prepare(samples[1:], bench.step())
     assert [example.sample for example in examples] == samples[2:]
+
+
+def test_self_imitation_scores_correct_finished_responses_wherever_they_were_masked(folders):
+    bench = Bench(folders["qwen3"], SelfImitation())
+    samples = [
+        made_up(4, [1, 0, 1, 2], length=3, slot=0, reward=1.0),
+        made_up(4, [0, 1, 2, 3], slot=1, reward=0.3),
+        made_up(4, [0, 1, 2, 3], slot=2, reward=1.0, stop="length"),
+        made_up(4, [0, 1, 2, 3], slot=3),
+    ]
+    (example,) = bench.objective.prepare(samples, bench.step())
+    assert example.sample is samples[0]
+    assert example.states.masked.tolist() == [[1, 1, 1, 1], [1, 0, 1, 1]]
+    assert example.states.scored.tolist() == [[1, 1, 1, 0], [1, 0, 1, 0]]
+
+    policy = Plain(bench.policy)
+    loss = -sum(policy.logprobs(example.sample, example.states)) / 5
+    metrics = bench.train(samples)
+    assert metrics["train/loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert metrics["train/imitated_share"] == 0.25
+    assert_same_gradients(bench.gradients[0], policy.gradients(loss))
 
 
 def test_a_weighted_sum_is_the_sum_of_its_terms_on_one_forward(folders):

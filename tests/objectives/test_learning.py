@@ -1,5 +1,6 @@
 """On a tiny model, what each objective optimises really improves."""
 
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
@@ -11,6 +12,7 @@ from lit_difrl.objectives import (
     Distill,
     PolicyGradient,
     ProcessReward,
+    SelfImitation,
     ValueModel,
     WeightedSum,
     policy_gradient,
@@ -86,6 +88,23 @@ def test_the_speed_reward_raises_tokens_a_round(folders):
         speeds.append(fmean(s.trajectory.length / s.trajectory.round_count for s in samples))
         bench.train(samples)
     assert speeds[-1] > speeds[0] + 1
+
+
+@ADAPTERS
+def test_self_imitation_gives_the_same_response_in_fewer_rounds(folders, lora):
+    bench = Bench(folders["qwen2"], SelfImitation(), adam(1e-2), lora=lora)
+
+    def respond():
+        (sample,) = bench.sample([4], max_new_tokens=4, temperature=0.0, threshold=0.5)
+        return sample
+
+    sample = respond()
+    sample.trajectory = before = replace(sample.trajectory, stop_reason="stop_token")
+    for _ in range(40):
+        bench.train(graded([sample], lambda _: 1.0))
+    after = respond().trajectory
+    assert after.token_ids == before.token_ids
+    assert (before.round_count, after.round_count) == (4, 1)
 
 
 @ADAPTERS

@@ -35,6 +35,7 @@ TERM = {"class_path": "lit_difrl.objectives.PolicyGradient"}
         (objective("PolicyGradient", gamma=0.9), "need a value model"),
         (objective("PolicyGradient", speed_reward=1) | STATIC, "rounds that can vary"),
         ({"model.objective": {"class_path": f"{__name__}.Scaled"}}, "own parameters cannot train"),
+        (objective("SelfImitation") | PROMPTS_ONLY, "cannot be graded"),
         (objective("DPO"), "no pair of `chosen` and `rejected`"),
         (objective("SFT"), "have no `response`"),
         (objective("Distill", off_policy_share=0.5), "rows with a `response`"),

@@ -13,6 +13,7 @@ from lit_difrl.objectives import (
     Distill,
     PolicyGradient,
     ProcessReward,
+    SelfImitation,
     ValueModel,
     WeightedSum,
 )
@@ -39,6 +40,7 @@ CASES = {
     "policy-gradient": lambda: (rl(), GROUPS),
     "one-prompt": lambda: (Distill(top_k=4, offload=True), {"prompts": 1}),
     "sft": lambda: (SFT(), {}),
+    "imitation": lambda: (SelfImitation(), {"grader": "even", **GROUPS}),
     "ipo": lambda: (IPO(beta=2.0), {}),
     "shared-value": lambda: (rl(value=ValueModel()), {}),
     "own-value": lambda: (rl(value=ValueModel("own", lr_scale=2)), {}),
@@ -93,6 +95,7 @@ def test_uneven_lengths_and_an_empty_rank(inputs, case, where):
     [
         ("one-prompt", "zero3"),
         ("sft", "zero1"),
+        ("imitation", "ddp"),
         ("ipo", "zero3-offload"),
         ("shared-value", "ddp"),
         ("own-value", "zero3"),
