@@ -52,7 +52,8 @@ class PaddedUpdate:
             targets = inputs["input_ids"][:, clean][scored]
             logprobs = self._logprobs(self._logits(inputs, scored)).gather(1, targets[:, None])
             drift, advantage = logprobs[:, 0] - old[scored], advantages[scored.nonzero()[:, 0]]
-            ratio = drift.clamp(-10, 10).exp()
+            drift = drift.clamp(min=-10)
+            ratio = drift.clamp(max=10).exp()
             gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
             loss = (0.01 * (torch.expm1(-drift) + drift) - gain).sum() / tokens
             loss.backward()
