@@ -1,26 +1,29 @@
 """The matrix products of a round, in the form that is fastest on each device.
 
-On a CPU, MKL is slow at `inputs @ weight.T` for as few tokens as a round has. It is quicker at
-the same product with the weight first, `(weight @ inputs.T).T`.
+On a CPU, MKL rearranges a weight for every product, which takes a large share of the time when the
+tokens are as few as a round has. The weights do not change during a rollout, so it is done once.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 
+import psutil
 import torch
 from torch import Tensor, nn
 
 from lit_difrl.policy.vocabulary import EXCLUDED, logits_without
 
-# So few words' logits are still in the processor's cache when they are transposed.
-WORDS_AT_ONCE = 2048
+# MKL is told this many rows when it packs a weight. The result serves any number.
+TYPICAL_ROWS = 128
+# The packed weights are a second copy, which may take this share of the free memory.
+MEMORY_SHARE = 0.25
 
 
 def _runs_on_mkl(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkl.is_available()
+    usable = hasattr(torch.ops.mkl, "_mkl_linear") and torch.backends.mkldnn.is_available()
+    return usable and weight.is_cpu and weight.dtype == torch.float32
 
 
 def batched_product(left: Tensor, right: Tensor) -> Tensor:
@@ -30,42 +33,44 @@ def batched_product(left: Tensor, right: Tensor) -> Tensor:
     return torch.bmm(left.float(), right.float())
 
 
-def round_logits(hidden: Tensor, weight: Tensor, mask_id: int) -> Tensor:
-    """What `logits_without` gives."""
-    if not _runs_on_mkl(weight):
-        return logits_without(hidden, weight, mask_id)
-    logits = hidden.new_empty(len(hidden), len(weight))
-    for start in range(0, len(weight), WORDS_AT_ONCE):
-        words = slice(start, start + WORDS_AT_ONCE)
-        logits[:, words] = torch.mm(weight[words], hidden.T).T
-    logits[:, mask_id] = EXCLUDED
-    return logits
+class _PackedLinear:
+    def __init__(self, layer: nn.Linear) -> None:
+        self.weight, self.bias = layer.weight.detach(), layer.bias
+        self.packed = torch.ops.mkl._mkl_reorder_linear_weight(self.weight, TYPICAL_ROWS)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        rows = inputs.shape[:-1].numel()
+        return torch.ops.mkl._mkl_linear.default(inputs, self.packed, self.weight, self.bias, rows)
 
 
-def _weight_first(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    output = torch.mm(layer.weight, inputs[0].T).T[None]
-    return output if layer.bias is None else output + layer.bias
+class Products:
+    """A body's stock linear layers and a head, for as long as their weights stay the same."""
 
-
-class Projections:
-    """The stock linear layers of a model's body that run on MKL."""
-
-    def __init__(self, body: nn.Module) -> None:
-        self.layers = [
-            layer
-            for layer in body.modules()
-            if type(layer) is nn.Linear
-            and "forward" not in vars(layer)
-            and _runs_on_mkl(layer.weight)
-        ]
+    def __init__(self, body: nn.Module, head: nn.Linear) -> None:
+        self.head = head
+        stock = [x for x in body.modules() if type(x) is nn.Linear and "forward" not in vars(x)]
+        layers = [layer for layer in (*stock, head) if _runs_on_mkl(layer.weight)]
+        size = sum(layer.weight.nbytes for layer in layers)
+        if size > MEMORY_SHARE * psutil.virtual_memory().available:
+            layers = []
+        self.layers = {layer: _PackedLinear(layer) for layer in layers}
+        self.packed_head = self.layers.pop(head, None)
 
     @contextmanager
-    def weight_first(self) -> Iterator[None]:
-        """Use the quicker form on one row of tokens. The model is left as it was found."""
+    def packed(self) -> Iterator[None]:
+        """Run the body on the packed weights. It is left as it was found."""
         try:
-            for layer in self.layers:
-                vars(layer)["forward"] = partial(_weight_first, layer)
+            for layer, packed in self.layers.items():
+                vars(layer)["forward"] = packed
             yield
         finally:
             for layer in self.layers:
                 vars(layer).pop("forward", None)
+
+    def logits(self, hidden: Tensor, mask_id: int) -> Tensor:
+        """What `logits_without` gives."""
+        if self.packed_head is None:
+            return logits_without(hidden, self.head.weight, mask_id)
+        logits = self.packed_head(hidden)
+        logits[:, mask_id] = EXCLUDED
+        return logits

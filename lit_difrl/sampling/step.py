@@ -18,7 +18,7 @@ from lit_difrl.sampling.cache import PagedCache
 from lit_difrl.sampling.config import Decoding
 from lit_difrl.sampling.graphs import CudaGraphs
 from lit_difrl.sampling.paged_attention import PagedAttention
-from lit_difrl.sampling.products import Projections, round_logits
+from lit_difrl.sampling.products import Products
 from lit_difrl.sampling.unmasking import choose, draw
 
 COMPILE = FastPath("compiling the decode step")
@@ -34,11 +34,11 @@ class Step:
             slots + 1, policy.hidden_size, dtype=policy.dtype, device=policy.device
         )
         """Of each slot's last finished token, for `shift`. The extra row takes unwanted writes."""
-        self.projections = Projections(policy.model.model)
+        self.products = Products(policy.model.model, policy.head)
 
     def run(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
         """Call `body` or `head` with inputs that may be on the host."""
-        with self.projections.weight_first():
+        with self.products.packed():
             return function(*(x.to(self.cache.device) for x in inputs))
 
     def body(
@@ -70,10 +70,9 @@ class Step:
         self, predictors: Tensor, rows: Tensor, uniforms: Tensor, masked: Tensor, quota: Tensor
     ) -> Tensor:
         """[3, N, B]: candidates, log-probabilities and what to reveal, as one copy to the host."""
-        weight, mask_id = self.policy.head.weight, self.policy.mask_id
-        chunks = -(-rows.shape[0] // chunk_rows(weight))
+        chunks = -(-rows.shape[0] // chunk_rows(self.policy.head.weight))
         drawn = [
-            draw(round_logits(hidden, weight, mask_id), uniform, self.decoding)
+            draw(self.products.logits(hidden, self.policy.mask_id), uniform, self.decoding)
             for hidden, uniform in zip(
                 predictors[rows].chunk(chunks), uniforms.chunk(chunks), strict=True
             )
