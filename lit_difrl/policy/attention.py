@@ -10,18 +10,18 @@ Shapes: T tokens, H query heads, K key and value heads, D head size.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from lit_difrl.policy.tiles import AttendAnywhere, AttendOnCpu, Tile
+
 IMPLEMENTATION = "lit_difrl"
-TILE = 128
+TILE, CPU_TILE = 128, 64
 
 BlockAttention = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 """(layer, query [T, H, D], key [T, K, D], value [T, K, D], scale) -> [T, H, D]"""
@@ -72,50 +72,6 @@ def covered(spans: Spans) -> NDArray[np.int64]:
     return np.repeat(starts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
 
 
-@dataclass(frozen=True)
-class _Tile:
-    queries: slice
-    keys: Tensor
-    mask: Tensor
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
-        output = F.scaled_dot_product_attention(
-            query, key, value, attn_mask=self.mask, scale=scale, enable_gqa=True
-        )
-        return output[0].transpose(0, 1)
-
-    def select(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return query[self.queries], key.index_select(0, self.keys), value.index_select(0, self.keys)
-
-
-class _AttendByTile(torch.autograd.Function):
-    """Recomputes each tile in the backward pass, so that no tile's copy of its keys is kept."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, tiles: list[_Tile]
-    ) -> Tensor:
-        ctx.save_for_backward(query, key, value)
-        ctx.scale, ctx.tiles = scale, tiles
-        return torch.cat([tile.attend(*tile.select(query, key, value), scale) for tile in tiles])
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        query, key, value = (x.detach() for x in ctx.saved_tensors)
-        d_query = torch.empty_like(query)
-        d_key, d_value = (x.new_zeros(x.shape, dtype=torch.float32) for x in (key, value))
-        for tile in ctx.tiles:
-            q, k, v = (x.requires_grad_() for x in tile.select(query, key, value))
-            with torch.enable_grad():
-                output = tile.attend(q, k, v, ctx.scale)
-            d_q, d_k, d_v = torch.autograd.grad(output, (q, k, v), grad[tile.queries])
-            d_query[tile.queries] = d_q
-            d_key.index_add_(0, tile.keys, d_k.float())
-            d_value.index_add_(0, tile.keys, d_v.float())
-        return d_query, d_key.to(key.dtype), d_value.to(value.dtype), None, None
-
-
 class TiledAttention:
     """Attention over a packed row, a tile of queries at a time, on any device.
 
@@ -129,18 +85,19 @@ class TiledAttention:
         for start in range(0, len(spans), tile):
             queries = slice(start, start + tile)
             keys = torch.from_numpy(covered(spans[queries])).to(device)
-            self.tiles.append(_Tile(queries, keys, in_spans(on_device[queries, None], keys)))
+            self.tiles.append(Tile(queries, keys, in_spans(on_device[queries, None], keys)))
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
     ) -> Tensor:
-        return _AttendByTile.apply(query, key, value, scale, self.tiles)
+        function = AttendOnCpu if query.is_cpu else AttendAnywhere
+        return function.apply(query, key, value, scale, self.tiles)
 
 
 def packed_attention(spans: Spans, device: torch.device) -> BlockAttention:
     """The fastest differentiable attention over a packed row that this device has."""
     if device.type != "cuda":
-        return TiledAttention(spans, device)
+        return TiledAttention(spans, device, CPU_TILE)
     from lit_difrl.policy.flex import FlexAttention  # which falls back on this module
 
     return FlexAttention(spans, device)

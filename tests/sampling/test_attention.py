@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from lit_difrl.policy.attention import TiledAttention, covered, packed_attention
+from lit_difrl.policy.tiles import AttendAnywhere
 from tests.sampling.helpers import (
     dense_attention,
     dense_mask,
@@ -21,8 +22,15 @@ CPU = torch.device("cpu")
 ROWS = {"packed": packed_spans([1, 9, 30, 2]), "random": random_spans(150, 0)}
 
 
+def as_on_other_devices(spans, device):
+    tiles = TiledAttention(spans, device, tile=7).tiles
+    return lambda _, *inputs: AttendAnywhere.apply(*inputs, tiles)
+
+
 @pytest.mark.parametrize("row", ROWS)
-@pytest.mark.parametrize("build", [packed_attention, partial(TiledAttention, tile=7)])
+@pytest.mark.parametrize(
+    "build", [packed_attention, partial(TiledAttention, tile=7), as_on_other_devices]
+)
 @pytest.mark.parametrize("key_heads", [1, 2, 4])
 def test_output_and_gradients_equal_dense_attention(row, build, key_heads):
     spans = ROWS[row]
