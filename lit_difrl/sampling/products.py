@@ -1,13 +1,15 @@
 """The matrix products of a round, in the form that is fastest on each device.
 
-On a CPU, MKL rearranges a weight for every product, which takes a large share of the time when the
-tokens are as few as a round has. The weights do not change during a rollout, so it is done once.
+On a CPU, MKL is slow at `inputs @ weight.T` for as few tokens as a round has, since it rearranges
+the weight for every product. For long responses that is done once, in a packed copy. Otherwise the
+product runs with the weight first, `(weight @ inputs.T).T`, which is quicker on AMD's processors.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import psutil
 import torch
@@ -15,15 +17,20 @@ from torch import Tensor, nn
 
 from lit_difrl.policy.vocabulary import EXCLUDED, logits_without
 
+# Responses shorter than this do not repay the packing.
+PACK_FROM_TOKENS = 32
+# The packed copy may take this share of the free memory.
+MEMORY_SHARE = 0.25
 # MKL is told this many rows when it packs a weight. The result serves any number.
 TYPICAL_ROWS = 128
-# The packed weights are a second copy, which may take this share of the free memory.
-MEMORY_SHARE = 0.25
+# So few words' logits are still in the processor's cache when they are transposed.
+WORDS_AT_ONCE = 2048
+
+Product = Callable[[Tensor], Tensor]
 
 
 def _runs_on_mkl(weight: Tensor) -> bool:
-    usable = hasattr(torch.ops.mkl, "_mkl_linear") and torch.backends.mkldnn.is_available()
-    return usable and weight.is_cpu and weight.dtype == torch.float32
+    return weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkl.is_available()
 
 
 def batched_product(left: Tensor, right: Tensor) -> Tensor:
@@ -33,35 +40,56 @@ def batched_product(left: Tensor, right: Tensor) -> Tensor:
     return torch.bmm(left.float(), right.float())
 
 
-class _PackedLinear:
-    def __init__(self, layer: nn.Linear) -> None:
-        self.weight, self.bias = layer.weight.detach(), layer.bias
-        self.packed = torch.ops.mkl._mkl_reorder_linear_weight(self.weight, TYPICAL_ROWS)
+def _weight_first(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    output = torch.mm(layer.weight, inputs[0].T).T[None]
+    return output if layer.bias is None else output + layer.bias
 
-    def __call__(self, inputs: Tensor) -> Tensor:
-        rows = inputs.shape[:-1].numel()
-        return torch.ops.mkl._mkl_linear.default(inputs, self.packed, self.weight, self.bias, rows)
+
+def _words_first(head: nn.Linear, hidden: Tensor) -> Tensor:
+    logits = hidden.new_empty(len(hidden), len(head.weight))
+    for start in range(0, len(head.weight), WORDS_AT_ONCE):
+        words = slice(start, start + WORDS_AT_ONCE)
+        logits[:, words] = torch.mm(head.weight[words], hidden.T).T
+    return logits
+
+
+def _packed(layer: nn.Linear) -> Product:
+    weight, mkl = layer.weight.detach(), torch.ops.mkl
+    packed = mkl._mkl_reorder_linear_weight(weight, TYPICAL_ROWS)
+    return lambda x: mkl._mkl_linear.default(x, packed, weight, layer.bias, x.shape[:-1].numel())
+
+
+def _worth_packing(layers: list[nn.Linear], max_new_tokens: int) -> bool:
+    size = sum(layer.weight.nbytes for layer in layers)
+    return (
+        max_new_tokens >= PACK_FROM_TOKENS
+        and hasattr(torch.ops.mkl, "_mkl_linear")
+        and size <= MEMORY_SHARE * psutil.virtual_memory().available
+    )
 
 
 class Products:
     """A body's stock linear layers and a head, for as long as their weights stay the same."""
 
-    def __init__(self, body: nn.Module, head: nn.Linear) -> None:
+    def __init__(self, body: nn.Module, head: nn.Linear, max_new_tokens: int) -> None:
         self.head = head
         stock = [x for x in body.modules() if type(x) is nn.Linear and "forward" not in vars(x)]
         layers = [layer for layer in (*stock, head) if _runs_on_mkl(layer.weight)]
-        size = sum(layer.weight.nbytes for layer in layers)
-        if size > MEMORY_SHARE * psutil.virtual_memory().available:
-            layers = []
-        self.layers = {layer: _PackedLinear(layer) for layer in layers}
-        self.packed_head = self.layers.pop(head, None)
+        self.layers: dict[nn.Linear, Product]
+        if _worth_packing(layers, max_new_tokens):
+            self.layers = {layer: _packed(layer) for layer in layers}
+        else:
+            self.layers = {
+                x: partial(_words_first if x is head else _weight_first, x) for x in layers
+            }
+        self.quick_head = self.layers.pop(head, None)
 
     @contextmanager
-    def packed(self) -> Iterator[None]:
-        """Run the body on the packed weights. It is left as it was found."""
+    def quicker(self) -> Iterator[None]:
+        """Use the quicker forms on one row of tokens. The body is left as it was found."""
         try:
-            for layer, packed in self.layers.items():
-                vars(layer)["forward"] = packed
+            for layer, product in self.layers.items():
+                vars(layer)["forward"] = product
             yield
         finally:
             for layer in self.layers:
@@ -69,8 +97,8 @@ class Products:
 
     def logits(self, hidden: Tensor, mask_id: int) -> Tensor:
         """What `logits_without` gives."""
-        if self.packed_head is None:
+        if self.quick_head is None:
             return logits_without(hidden, self.head.weight, mask_id)
-        logits = self.packed_head(hidden)
+        logits = self.quick_head(hidden)
         logits[:, mask_id] = EXCLUDED
         return logits

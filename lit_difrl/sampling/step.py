@@ -34,11 +34,11 @@ class Step:
             slots + 1, policy.hidden_size, dtype=policy.dtype, device=policy.device
         )
         """Of each slot's last finished token, for `shift`. The extra row takes unwanted writes."""
-        self.products = Products(policy.model.model, policy.head)
+        self.products = Products(policy.model.model, policy.head, decoding.max_new_tokens)
 
     def run(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
         """Call `body` or `head` with inputs that may be on the host."""
-        with self.products.packed():
+        with self.products.quicker():
             return function(*(x.to(self.cache.device) for x in inputs))
 
     def body(

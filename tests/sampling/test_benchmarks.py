@@ -7,7 +7,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import gpu, rollout
 from benchmarks.shapes import random_policy, random_prompts
-from lit_difrl.sampling import products
 
 
 def echo(model, tokenizer, prompts, lengths, block_size, active):
@@ -26,7 +25,6 @@ def arguments(folders, tmp_path):
 
 
 def test_the_floor_counts_the_engines_products_with_weights(monkeypatch):
-    monkeypatch.setattr(products, "MEMORY_SHARE", 0)  # the counter cannot see packed products
     policy = random_policy("tiny")
     work = rollout.Workload(random_prompts(policy, 4, 8)[1:] * 2, [3, 4, 5, 9, 1, 8], 6)
     with FlopCounterMode(display=False) as counter:
