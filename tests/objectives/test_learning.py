@@ -116,7 +116,7 @@ def test_distillation_brings_the_student_to_the_teacher(folders, lora):
 
 @ADAPTERS
 def test_sft_learns_the_responses(folders, lora):
-    bench = Bench(folders["qwen2"], SFT("coupled"), adam(1e-2), lora=lora)
+    bench = Bench(folders["qwen2"], SFT("coupled"), adam(3e-3), lora=lora)
     samples = bench.references(ROWS, "response")
     for _ in range(60):
         bench.train(samples)
