@@ -27,6 +27,7 @@ def plain_messages() -> Iterator[None]:
     levels = {
         "lit_difrl": logging.INFO,
         "lightning.pytorch": logging.WARNING,
+        "lightning.pytorch.profilers": logging.INFO,  # their reports are logged
         "lightning.fabric": logging.WARNING,
     }
     with ExitStack() as stack:

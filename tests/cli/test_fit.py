@@ -45,6 +45,14 @@ def test_a_run_gets_a_new_folder_and_keeps_the_built_ins_beside_the_users(run):
     assert saved["trainer"]["default_root_dir"] == str(folder.absolute())
 
 
+def test_the_profilers_report_is_shown_and_names_the_phases(run):
+    options = ["--config", run.config, "--trainer.max_steps=1", "--trainer.profiler=simple"]
+    command = [sys.executable, "-m", "lit_difrl", "fit", *options]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    for phase in ("rollout", "grade", "update"):
+        assert f"[DiffusionRL]{phase} " in report
+
+
 def test_jobs_that_start_in_the_same_second_get_a_folder_each(tmp_path):
     assert [create_new(tmp_path / "a").name for _ in range(3)] == ["a", "a-2", "a-3"]
 
