@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import locale
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -72,7 +73,9 @@ def _as_arguments(path: Path, overrides: Overrides) -> list[str]:
     if not isinstance(tree, yaml.MappingNode):
         raise UserError(f"{path} is not a config: it needs keys such as `model:` and `data:`.")
     _refuse_repeats(path, tree, set())
-    config = text if wide or not path.is_file() else path
+    # The parser reads a file in the locale's encoding. Serialised YAML is ASCII, with escapes.
+    misread = content.decode(locale.getpreferredencoding(False), "replace").lstrip("\ufeff") != text
+    config = yaml.serialize(tree) if misread or not path.is_file() else path
     return [*overrides.before_config(_as_yaml(text) or {}), f"--config={config}"]
 
 

@@ -125,6 +125,17 @@ def test_configs_stack_however_they_were_saved(run):
     assert (config["trainer"]["max_steps"], config["stopping"]["at_step"]) == (7, 5)
 
 
+def test_a_config_is_utf8_under_any_locale(run):
+    text = "model: {policy: {name: café}, optimizer: {class_path: SGD, init_args: {lr: 1e-4}}}"
+    Path("a.yaml").write_text(text, encoding="utf-8")
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    environment = os.environ | ascii_locale | {"PYTHONIOENCODING": "utf-8"}
+    command = [sys.executable, "-m", "lit_difrl", "fit", "--config=a.yaml", "--print_config"]
+    printed = subprocess.run(command, env=environment, capture_output=True, check=True).stdout
+    model = yaml.safe_load(printed)["model"]
+    assert (model["policy"]["name"], model["optimizer"]["init_args"]["lr"]) == ("café", 1e-4)
+
+
 def test_a_later_list_or_dict_replaces_the_earlier_whole_and_a_dotted_key_does_not(run):
     Path("a.yaml").write_text(
         "data: {train: [{source: a, split: x}], eval: {s: {source: a, limit: 1}, t: {source: a}}}\n"
