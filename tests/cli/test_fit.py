@@ -46,9 +46,9 @@ def test_a_run_gets_a_new_folder_and_keeps_the_built_ins_beside_the_users(run):
 
 
 def test_the_profilers_report_is_shown_and_names_the_phases(run):
-    options = ["--config", run.config, "--trainer.max_steps=1", "--trainer.profiler=simple"]
-    command = [sys.executable, "-m", "lit_difrl", "fit", *options]
-    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    with run.start("fit", "--trainer.max_steps=1", "--trainer.profiler=simple") as job:
+        assert job.wait() == 0, job.output
+        report = job.output
     for phase in ("rollout", "grade", "update"):
         assert f"[DiffusionRL]{phase} " in report
 
