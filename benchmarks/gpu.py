@@ -27,6 +27,7 @@ from lit_difrl.memory import release_memory
 from lit_difrl.objectives import Distill, Objective, PolicyGradient
 from lit_difrl.policy import Policy, PolicyConfig
 from lit_difrl.policy.flex import FLEX
+from lit_difrl.sampling.kernels import KERNEL
 from lit_difrl.sampling.step import CAPTURE, COMPILE
 from lit_difrl.training.backend import Backend
 from lit_difrl.training.update import UpdateConfig, Updater
@@ -116,7 +117,7 @@ def main(argv: list[str] | None = None) -> None:
             except (UserError, torch.OutOfMemoryError) as error:
                 print(f"  {name} failed: {error}")
             release_memory()
-    for path in (COMPILE, CAPTURE, FLEX):
+    for path in (KERNEL, COMPILE, CAPTURE, FLEX):
         if path.failed:
             print(f"{path.name} failed, so these figures are a slower path's")
 

@@ -14,9 +14,11 @@ import transformers.models.qwen3.modeling_qwen3  # noqa: F401
 import lit_difrl.cli.fit  # noqa: F401
 import tests.runs  # noqa: F401
 from lit_difrl.policy import PolicyConfig, load_policy
+from lit_difrl.sampling.kernels import cpu
 from tests.tiny import tiny_model
 
 with tempfile.TemporaryDirectory() as folder:  # a process's first load takes much longer
     load_policy(PolicyConfig(str(tiny_model(folder))))
+cpu.kernel()
 
 gc.freeze()

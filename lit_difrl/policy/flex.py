@@ -65,8 +65,7 @@ def block_mask(spans: Spans, device: torch.device) -> BlockMask:
 
 @cache
 def _compiled() -> Callable[..., Tensor]:
-    # Policy, teacher and passes without gradients each compile their own variants.
-    return torch.compile(flex_attention, fullgraph=True, recompile_limit=32)  # type: ignore[call-overload]
+    return torch.compile(flex_attention, fullgraph=True)
 
 
 class FlexAttention:
@@ -91,8 +90,10 @@ class FlexAttention:
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         padding = (0, 0, 0, 0, 0, self.mask.shape[-1] - len(query))
         inputs = [F.pad(x, padding).transpose(0, 1)[None] for x in (query, key, value)]
-        # Compile the backward now, while a failure can still fall back.
         with (
+            # Policy, teacher and passes without gradients each compile their own variants.
+            torch._dynamo.config.patch(recompile_limit=32),
+            # Compile the backward now, while a failure can still fall back.
             torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
             torch.autocast(self.device.type, enabled=False),
         ):

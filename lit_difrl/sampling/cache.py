@@ -13,8 +13,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-FREE = -1
-
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     if device.type != "cpu":
@@ -30,8 +28,14 @@ def head_shape(config: Any) -> tuple[int, int]:
     return config.num_key_value_heads, size
 
 
+def write(pool: Tensor, pages: Tensor, places: Tensor, tokens: Tensor) -> None:
+    """Store keys or values [T, K, D] in cells that have been `split`."""
+    # Not through a view: compiled, that would copy the whole pool in every round.
+    pool[pages, :, places] = tokens
+
+
 class PagedCache:
-    """Pages are handed out as sequences grow, and those in use are always the first `used`."""
+    """Pages are handed out as sequences grow, the last to be freed first."""
 
     def __init__(
         self,
@@ -49,46 +53,32 @@ class PagedCache:
         self.keys = [_zeros(shape, dtype, device) for _ in range(config.num_hidden_layers)]
         self.values = [_zeros(shape, dtype, device) for _ in range(config.num_hidden_layers)]
         self.pages, self.page_tokens, self.device = pages, page_tokens, device
-        self.used = 0
-        self.owner = np.full(pages + 1, FREE)
-        self.place = np.zeros(pages + 1, np.int64)
-        """A page's index within its sequence."""
-        self.table = np.full((slots, self.pages_for(longest)), FREE)
-        self.held = np.zeros(slots, np.int64)
+        self.free_pages = list(reversed(range(pages)))
+        # Never one column, which would be compiled as a special case.
+        self.table = np.zeros((slots, max(2, self.pages_for(longest))), np.int64)
+        """Each slot's pages, of which the first `held` count."""
+        self.held = [0] * slots
 
     @property
     def free(self) -> int:
-        return self.pages - self.used
+        return len(self.free_pages)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
 
     def reserve(self, slot: int, tokens: int) -> bool:
         """Let a slot hold this many tokens; False if the cache is too full."""
-        places = np.arange(self.held[slot], self.pages_for(tokens))
+        places = range(self.held[slot], self.pages_for(tokens))
         if len(places) > self.free:
             return False
-        pages = self.used + np.arange(len(places))
-        self.owner[pages], self.place[pages], self.table[slot, places] = slot, places, pages
+        for place in places:
+            self.table[slot, place] = self.free_pages.pop()
         self.held[slot] += len(places)
-        self.used += len(places)
         return True
 
-    def release(self, slots: list[int]) -> None:
-        """Free the slots' pages, and move the last pages in use into the holes."""
-        freed = np.flatnonzero(np.isin(self.owner, slots))
-        self.owner[freed], self.held[slots] = FREE, 0
-        self.used -= len(freed)
-        holes = freed[freed < self.used]
-        if not len(holes):
-            return
-        moved = self.used + np.flatnonzero(self.owner[self.used :] != FREE)
-        self.owner[holes], self.place[holes] = self.owner[moved], self.place[moved]
-        self.owner[moved] = FREE
-        self.table[self.owner[holes], self.place[holes]] = holes
-        target, source = (torch.from_numpy(x).to(self.device) for x in (holes, moved))
-        for pool in self.keys + self.values:
-            pool.index_copy_(0, target, pool.index_select(0, source))
+    def release(self, slot: int) -> None:
+        self.free_pages += self.table[slot, : self.held[slot]].tolist()
+        self.held[slot] = 0
 
     def locate(self, slots: NDArray[np.int64], positions: NDArray[np.int64]) -> NDArray[np.int64]:
         """The cells, counted through all pages, of the slots' positions."""
@@ -98,10 +88,3 @@ class PagedCache:
     def split(self, cells: Tensor) -> tuple[Tensor, Tensor]:
         """The page of each cell, and its place there."""
         return cells // self.page_tokens, cells % self.page_tokens
-
-    def write(self, layer: int, where: tuple[Tensor, Tensor], key: Tensor, value: Tensor) -> None:
-        """Store keys and values [T, K, D] in cells that have been `split`."""
-        pages, places = where
-        # Not through a view: compiled, that would copy the whole cache in every round.
-        self.keys[layer][pages, :, places] = key
-        self.values[layer][pages, :, places] = value

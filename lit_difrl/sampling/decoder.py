@@ -106,28 +106,19 @@ class Decoder:
             _pad(cache.locate(slots[:, None], positions), count, cache.pages * cache.page_tokens),
             _pad(slots, count),
             _pad(np.concatenate([np.full_like(active, spare), closing]), count, spare),
-            *self.readings(active, closing),
+            *self.reading(slots, starts + size, count),
         ]
 
-    def readings(self, active: Indices, closing: Indices) -> list[Tensor]:
-        """Which blocks read each page, as `PagedAttention` takes them."""
-        cache = self.cache
-        # Each slot has its block and perhaps a finished one, and each sees up to its own end.
-        block, end = np.zeros((2, len(self.start), 2), np.int64)
-        block[active] = np.arange(len(active))[:, None]
-        block[closing, 1] = len(active) + np.arange(len(closing))
-        end[active, 0], end[closing, 1] = self.start[active] + self.size, self.start[closing]
-        owner, place = cache.owner[: cache.used], cache.place[: cache.used]
-        readers, visible = block[owner], end[owner] - place[:, None] * cache.page_tokens
-
-        again = np.flatnonzero(visible[:, 1] > 0)
-        if self.static or 2 * len(again) > cache.used:
-            pages = min(self.padded(cache.used), cache.pages)
-            # Padding adds zeros; spread over all blocks, they do not queue for one address.
-            return [torch.from_numpy(np.resize(readers, (pages, 2))), _pad(visible, pages)]
-        # Copying the few pages that are read twice costs less than reading all of them twice.
-        once = [np.concatenate([x[:, :1], x[again, 1:]]) for x in (readers, visible)]
-        return [torch.from_numpy(x) for x in ([*once, again] if len(again) else once)]
+    def reading(self, slots: Indices, ends: Indices, blocks: int) -> list[Tensor]:
+        """What each block reads of the cache, as `paged_attention` takes it."""
+        width = None if self.static else self.cache.pages_for(int(ends.max()))
+        # Longest first. A sequence's two blocks are neighbours, and so fetch its pages only once.
+        order = np.lexsort((slots, -self.start[slots]))
+        return [
+            _pad(self.cache.table[slots, :width], blocks),
+            _pad(ends, blocks, 1),
+            torch.from_numpy(np.concatenate([order, np.arange(len(slots), blocks)])),
+        ]
 
     def head_inputs(self, active: Indices, blocks: int) -> list[Tensor]:
         masked = self.masked[active]

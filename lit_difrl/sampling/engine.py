@@ -33,8 +33,8 @@ class Engine:
     config: EngineConfig = field(default_factory=EngineConfig)
     poll: Callable[[], None] | None = None
     """Called before every round. It may raise to abandon the work."""
-    page_tokens: int | None = None
-    """The tokens in a page of the cache. None: 256 on a GPU, else 64."""
+    page_tokens: int = 64
+    """The tokens in a page of the cache."""
     static_shapes: bool = False
     """Pad each round to a few fixed shapes, even without the CUDA graphs that need them."""
     forward_tokens: int = 0
@@ -127,7 +127,7 @@ class Engine:
         policy, config = self.policy, self.config
         model, device = policy.model.config, policy.device
         on_gpu, slots = device.type == "cuda", self._slots(len(requests), shrink)
-        page = self.page_tokens or (256 if on_gpu else 64)
+        page = self.page_tokens
         lengths = sorted((self._longest(r, decoding) for r in requests.values()), reverse=True)
         needs = [-(-length // page) for length in lengths[:slots]]
 

@@ -51,10 +51,14 @@ class CudaGraphs:
         fixed = [x.to(self.device, copy=True) for x in inputs]
         graph, stream = torch.cuda.CUDAGraph(), _capture_stream(self.device)
         stream.wait_stream(torch.cuda.current_stream(self.device))
-        # This also restores the stream after a failed capture, which `cuda.graph` does not.
         with torch.cuda.stream(stream):
             function(*fixed)  # compiling and autotuning cannot be captured
+            # Not `cuda.graph`, which would give the allocator's memory back for every shape.
             # Other threads, such as NCCL's watchdog, may make CUDA calls meanwhile.
-            with torch.cuda.graph(graph, self.pool, stream, capture_error_mode="thread_local"):
+            graph.capture_begin(self.pool, capture_error_mode="thread_local")
+            try:
                 output = function(*fixed)
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream(self.device).wait_stream(stream)
         return _Capture(graph, fixed, output)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_difrl.policy import Policy
@@ -17,7 +18,9 @@ class Prefix:
     """What decoding needs of a prompt's whole blocks."""
 
     layers: list[tuple[Tensor, Tensor]]
-    """Each layer's keys and values, [tokens, heads, head size]."""
+    """Each layer's keys and values, [tokens, heads, head size], of all the prompts read with it."""
+    rows: NDArray[np.int64]
+    """Which of those tokens are its own."""
     last_hidden: Tensor
     """Under `shift`, it predicts the next block's first token."""
 
@@ -40,9 +43,6 @@ def prefill(
     positions = torch.cat([torch.arange(n) for n in lengths])
     hidden = policy(token_ids.to(policy.device), positions.to(policy.device), record)
     return {
-        context: Prefix(
-            [(key[start : start + n], value[start : start + n]) for key, value in layers],
-            hidden[start + n - 1],
-        )
+        context: Prefix(layers, start + np.arange(n), hidden[start + n - 1])
         for context, (start, n) in zip(contexts, places, strict=True)
     }

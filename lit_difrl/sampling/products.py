@@ -7,9 +7,10 @@ product runs with the weight first, `(weight @ inputs.T).T`, which is quicker on
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from typing import Any
 
 import psutil
 import torch
@@ -29,15 +30,21 @@ WORDS_AT_ONCE = 2048
 Product = Callable[[Tensor], Tensor]
 
 
+@contextmanager
+def forwards_replaced(forwards: Mapping[Any, Callable[..., Tensor]]) -> Iterator[None]:
+    """Run these modules another way. One that a library has wrapped is left as it is."""
+    stock = [module for module in forwards if "forward" not in vars(module)]
+    try:
+        for module in stock:
+            vars(module)["forward"] = forwards[module]
+        yield
+    finally:
+        for module in stock:
+            vars(module).pop("forward", None)
+
+
 def _runs_on_mkl(weight: Tensor) -> bool:
     return weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkl.is_available()
-
-
-def batched_product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` with an fp32 result."""
-    if left.is_cuda and right.dtype != torch.float32:
-        return torch.bmm(left.to(right.dtype), right, out_dtype=torch.float32)
-    return torch.bmm(left.float(), right.float())
 
 
 def _weight_first(layer: nn.Linear, inputs: Tensor) -> Tensor:
@@ -73,7 +80,7 @@ class Products:
 
     def __init__(self, body: nn.Module, head: nn.Linear, max_new_tokens: int) -> None:
         self.head = head
-        stock = [x for x in body.modules() if type(x) is nn.Linear and "forward" not in vars(x)]
+        stock = [x for x in body.modules() if type(x) is nn.Linear]
         layers = [layer for layer in (*stock, head) if _runs_on_mkl(layer.weight)]
         self.layers: dict[nn.Linear, Product]
         if _worth_packing(layers, max_new_tokens):
@@ -84,16 +91,9 @@ class Products:
             }
         self.quick_head = self.layers.pop(head, None)
 
-    @contextmanager
-    def quicker(self) -> Iterator[None]:
-        """Use the quicker forms on one row of tokens. The body is left as it was found."""
-        try:
-            for layer, product in self.layers.items():
-                vars(layer)["forward"] = product
-            yield
-        finally:
-            for layer in self.layers:
-                vars(layer).pop("forward", None)
+    def quicker(self) -> AbstractContextManager[None]:
+        """Use the quicker forms on one row of tokens."""
+        return forwards_replaced(self.layers)
 
     def logits(self, hidden: Tensor, mask_id: int) -> Tensor:
         """What `logits_without` gives."""

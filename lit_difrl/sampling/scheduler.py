@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
+from itertools import groupby
 
 import numpy as np
 import torch
 
+from lit_difrl.sampling.cache import write
 from lit_difrl.sampling.decoder import Decoder
 from lit_difrl.sampling.prefill import Prefix, prefill
 from lit_difrl.sampling.sequence import Sequence
@@ -28,6 +30,8 @@ class Scheduler:
         self.decoder, self.cache, self.prefill_tokens = decoder, decoder.cache, prefill_tokens
         self.free_slots = list(reversed(range(len(decoder.start))))
         self.prefixes: dict[tuple[int, ...], Prefix] = {}
+        self.to_copy: dict[int, Prefix] = {}
+        """By slot, the prefixes that have yet to enter the cache."""
 
     def admit(self) -> None:
         """Start waiting sequences while there are slots and pages for them."""
@@ -37,16 +41,17 @@ class Scheduler:
             tokens = len(context) + self.decoder.size
             # Leave each running sequence a page to grow into, or it would soon be sent back.
             if self.cache.pages_for(tokens) + len(self.active) > self.cache.free:
-                return
+                break
             prefix = self._prefix(sequence, context) if context else None
             slot = self.free_slots.pop()
             self.active[slot] = self.waiting.popleft()
             self.cache.reserve(slot, tokens)
             if prefix:
-                self._copy_in(slot, len(context), prefix)
+                self.to_copy[slot] = prefix
             given = sequence.known[len(context) :]
             first_round = max(sequence.rounds, default=-1) + 1
             self.decoder.open(slot, len(context), given, first_round, sequence.request.key)
+        self._copy_in()
         if not self.waiting:
             self.prefixes = {}
 
@@ -66,8 +71,8 @@ class Scheduler:
                 ended[slot] = (sequence.index, trajectory)
             else:
                 growing.append(slot)
-        if ended:
-            self._vacate(list(ended))
+        for slot in ended:
+            self._vacate(slot)
         for slot in growing:
             self._grow(slot)
         return list(ended.values())
@@ -78,8 +83,10 @@ class Scheduler:
 
     def _prefix(self, sequence: Sequence, context: tuple[int, ...]) -> Prefix:
         if sequence.token_ids:  # it was sent back, and the prompts read ahead are still needed
+            self._copy_in()
             return prefill(self.decoder.policy, [context], self.decoder.size)[context]
         if context not in self.prefixes:
+            self._copy_in()
             self._prefill_ahead()
         return self.prefixes[context]
 
@@ -97,24 +104,33 @@ class Scheduler:
                 contexts[context] = None
         self.prefixes = prefill(self.decoder.policy, list(contexts), self.decoder.size)
 
-    def _copy_in(self, slot: int, length: int, prefix: Prefix) -> None:
-        cells = self.cache.locate(np.array(slot), np.arange(length))
-        where = self.cache.split(torch.from_numpy(cells).to(self.cache.device))
-        for layer, (key, value) in enumerate(prefix.layers):
-            self.cache.write(layer, where, key, value)
-        self.decoder.step.last_hidden[slot] = prefix.last_hidden
+    def _copy_in(self) -> None:
+        """Write the prefixes to the cache: in each layer, all that were read together at once."""
+        cache, prefixes, self.to_copy = self.cache, self.to_copy, {}
+        for _, together in groupby(prefixes.items(), lambda item: id(item[1].layers)):
+            cells, rows = [], []
+            for slot, prefix in together:
+                cells.append(cache.locate(np.array(slot), np.arange(len(prefix.rows))))
+                rows.append(prefix.rows)
+                self.decoder.step.last_hidden[slot] = prefix.last_hidden
+            target, source = (
+                torch.from_numpy(np.concatenate(x)).to(cache.device) for x in (cells, rows)
+            )
+            where = cache.split(target)
+            for layer, (key, value) in enumerate(prefix.layers):
+                write(cache.keys[layer], *where, key.index_select(0, source))
+                write(cache.values[layer], *where, value.index_select(0, source))
 
     def _grow(self, slot: int) -> None:
         tokens = int(self.decoder.start[slot]) + 2 * self.decoder.size
         while slot in self.active and not self.cache.reserve(slot, tokens):
             newest = next(reversed(self.active))
             self.waiting.appendleft(self.active[newest])
-            self._vacate([newest])
+            self._vacate(newest)
         if slot in self.active:
             self.decoder.next_block(slot)
 
-    def _vacate(self, slots: list[int]) -> None:
-        self.cache.release(slots)
-        for slot in slots:
-            del self.active[slot]
-        self.free_slots += slots
+    def _vacate(self, slot: int) -> None:
+        self.cache.release(slot)
+        del self.active[slot]
+        self.free_slots.append(slot)

@@ -6,10 +6,11 @@ Shapes: N blocks of B tokens, R masked positions.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_difrl.policy import Policy
 from lit_difrl.policy.fast_path import FastPath
@@ -18,7 +19,7 @@ from lit_difrl.sampling.cache import PagedCache
 from lit_difrl.sampling.config import Decoding
 from lit_difrl.sampling.graphs import CudaGraphs
 from lit_difrl.sampling.paged_attention import PagedAttention
-from lit_difrl.sampling.products import Products
+from lit_difrl.sampling.products import Products, forwards_replaced
 from lit_difrl.sampling.unmasking import choose, draw
 
 COMPILE = FastPath("compiling the decode step")
@@ -48,7 +49,7 @@ class Step:
         cells: Tensor,
         slots: Tensor,
         closing: Tensor,
-        *readings: Tensor,
+        *reading: Tensor,
     ) -> Tensor:
         """[N * B, hidden]: the hidden state that predicts each position.
 
@@ -56,9 +57,9 @@ class Step:
             token_ids, positions, cells: [N, B].
             slots: [N], the slot of each block.
             closing: [N], the same for a finished block, and the extra row for any other.
-            readings: Which blocks read each page, as `PagedAttention` takes them.
+            reading: What each block reads of the cache, as `PagedAttention` takes them.
         """
-        attention = PagedAttention(self.cache, cells, *readings)
+        attention = PagedAttention(self.cache, cells, *reading)
         hidden = self.policy(token_ids.flatten(), positions.flatten(), attention)
         if not self.policy.shift:
             return hidden
@@ -83,24 +84,45 @@ class Step:
         return torch.stack([candidates.float(), logprobs, reveal.float()])
 
 
+def _layer(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor, attention: Any) -> Tensor:
+    forward = type(layer).forward
+    return forward(layer, hidden, position_embeddings=(cos, sin), block_attention=attention)
+
+
 @cache
-def _compiled_body() -> Callable[..., Tensor]:
-    return torch.compile(Step.body, fullgraph=True)
+def _compiled_layer() -> Callable[..., Tensor]:
+    return torch.compile(_layer, fullgraph=True)
+
+
+def _run_compiled(
+    layer: nn.Module,
+    index: int,
+    hidden: Tensor,
+    *,
+    position_embeddings: tuple[Tensor, Tensor],
+    block_attention: PagedAttention,
+    **_: Any,
+) -> Tensor:
+    attention = block_attention.layers[index]
+    for tensor in (hidden, *position_embeddings, attention.tables):
+        torch._dynamo.maybe_mark_dynamic(tensor, 1)
+    for tensor in vars(attention).values():
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    inputs = layer, hidden, *position_embeddings, attention
+    return COMPILE.run(lambda: _compiled_layer()(*inputs), lambda: _layer(*inputs))
 
 
 class CompiledStep(Step):
-    """The body is compiled once for every batch size, cache size and rollout.
+    """One layer is compiled, and serves every layer, batch size, cache size and rollout.
 
     The head is not: it is a small part of the time, and it alone reads the decoding, whose
     numbers a schedule may change at every step.
     """
 
     def body(self, *inputs: Tensor) -> Tensor:  # type: ignore[override]
-        for tensor in (*inputs, *self.cache.keys, *self.cache.values, self.last_hidden):
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return COMPILE.run(
-            lambda: _compiled_body()(self, *inputs), lambda: Step.body(self, *inputs)
-        )
+        layers = enumerate(self.policy.model.model.layers)
+        with forwards_replaced({x: partial(_run_compiled, x, index) for index, x in layers}):
+            return super().body(*inputs)
 
 
 class CapturedStep(CompiledStep):

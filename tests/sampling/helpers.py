@@ -87,3 +87,42 @@ def with_gradients(attend, inputs):
     inputs = [x.detach().requires_grad_() for x in inputs]
     output = attend(*inputs)
     return [output, *torch.autograd.grad(output.float().sin().sum(), inputs)]
+
+
+# Block size, query heads, key heads, head size and page size: the real models', then odd ones.
+PAGED_SHAPES = [
+    (4, 32, 8, 128, 64),
+    (4, 9, 3, 64, 64),
+    (32, 14, 2, 64, 64),
+    (1, 2, 2, 8, 1),
+    (5, 3, 1, 24, 7),
+]
+
+
+def random_pages(shape, ends, spread=1.0):
+    """`paged_attention`'s tensors, for scattered pages. Cells that no block sees hold junk."""
+    block, heads, key_heads, size, page = shape
+    generator, count = torch.Generator().manual_seed(0), len(ends)
+    width = -(-max(ends) // page) + 1
+    query = spread * torch.randn(count * block, heads, size, generator=generator)
+    keys, values = torch.randn(2, count * width, key_heads, page, size, generator=generator)
+    tables = torch.randperm(count * width, generator=generator).view(count, width)
+    for table, end in zip(tables, ends, strict=True):
+        unseen = torch.arange(end, width * page)
+        for pool in (keys, values):
+            pool[table[unseen // page], :, unseen % page] = 1e4
+    order = torch.randperm(count, generator=generator)
+    return query, keys, values, tables, torch.tensor(ends), order
+
+
+def exact_paged_attention(query, keys, values, tables, ends, scale):
+    """A block at a time, in fp64."""
+    outputs, group = [], query.shape[1] // keys.shape[1]
+    for block, table, end in zip(query.double().chunk(len(ends)), tables, ends, strict=True):
+        key, value = (
+            pool[table].swapaxes(1, 2).flatten(0, 1)[:end].double().repeat_interleave(group, 1)
+            for pool in (keys, values)
+        )
+        weights = (torch.einsum("qhd,khd->hqk", block, key) * scale).softmax(-1)
+        outputs.append(torch.einsum("hqk,khd->qhd", weights, value))
+    return torch.cat(outputs)

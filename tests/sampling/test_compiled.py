@@ -19,8 +19,8 @@ def compile_with(monkeypatch):
     """Makes the engine compile its step on a CPU too, with the given backend."""
 
     def use(backend):
-        compiled = torch.compile(step.Step.body, fullgraph=True, backend=backend)
-        monkeypatch.setattr(step, "_compiled_body", lambda: compiled)
+        compiled = torch.compile(step._layer, fullgraph=True, backend=backend)
+        monkeypatch.setattr(step, "_compiled_layer", lambda: compiled)
         monkeypatch.setattr(step, "COMPILE", FastPath(step.COMPILE.name))
         monkeypatch.setattr(engine, "Step", step.CompiledStep)
         monkeypatch.setattr(products, "_runs_on_mkl", lambda weight: False)  # as on a GPU

@@ -1,0 +1,137 @@
+"""Paged attention on a GPU, in Triton.
+
+A program takes the queries of one block that share a key head, and walks their sequence's pages
+with a running softmax. When blocks are too few to fill the GPU, each sequence is split among
+several programs, and a second kernel joins their parts.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+MOST_SPLITS = 16
+PROGRAMS_PER_PROCESSOR = 4
+TILE_BYTES = 2**14
+LAUNCH = {"num_warps": 4, "num_stages": 2}
+
+
+@triton.jit(do_not_specialize=["width"])
+def _attend(
+    output: tl.tensor,
+    log_totals: tl.tensor,
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    tables: tl.tensor,
+    ends: tl.tensor,
+    order: tl.tensor,
+    width: tl.tensor,
+    scale: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PAGE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TILE: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    block, head = tl.load(order + tl.program_id(0) // KEY_HEADS), tl.program_id(0) % KEY_HEADS
+    split, splits = tl.program_id(2), tl.num_programs(2)
+    row, column = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    place = ((block * BLOCK_SIZE + row // GROUP) * KEY_HEADS + head) * GROUP + row % GROUP
+    real = (row < BLOCK_SIZE * GROUP)[:, None] & (column < SIZE)
+    queries = tl.load(query + place[:, None] * SIZE + column, real, other=0.0)
+
+    length = tl.load(ends + block).to(tl.int32)
+    share = tl.cdiv(length, splits * TILE) * TILE
+    end = tl.minimum(length, (split + 1) * share)
+    peak = tl.full([ROWS], -1e30, tl.float32)
+    total = tl.full([ROWS], 1e-30, tl.float32)  # above 0 even in a split that has no keys
+    mixed = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for first in range(split * share, end, TILE):
+        position = first + tl.arange(0, TILE)
+        seen = position < end
+        if PAGE % TILE == 0:
+            page = tl.load(tables + block * width + first // PAGE)
+        else:
+            page = tl.load(tables + block * width + position // PAGE, seen, other=0)
+        cells = ((page * KEY_HEADS + head) * PAGE + position % PAGE)[:, None] * SIZE + column
+        inside = seen[:, None] & (column < SIZE)
+        key = tl.load(keys + cells, inside, other=0.0)
+        value = tl.load(values + cells, inside, other=0.0)
+        scores = tl.dot(queries, tl.trans(key), input_precision="ieee") * (scale * 1.44269504089)
+        scores = tl.where(seen[None, :], scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        kept, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
+        total, peak = total * kept + tl.sum(weights, 1), new_peak
+        mixed = tl.dot(weights.to(value.dtype), value, mixed * kept[:, None], "ieee")
+
+    if SPLIT:
+        place = place * splits + split
+        tl.store(log_totals + place, peak + tl.log2(total), row < BLOCK_SIZE * GROUP)
+    tl.store(output + place[:, None] * SIZE + column, mixed / total[:, None], real)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _join(
+    output: tl.tensor,
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    splits: tl.tensor,
+    SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    MOST: tl.constexpr,
+) -> None:
+    place, split, column = tl.program_id(0), tl.arange(0, MOST), tl.arange(0, COLUMNS)
+    own, real = place * splits + split, split < splits
+    logs = tl.load(log_totals + own, real, other=-float("inf"))
+    weights = tl.exp2(logs - tl.max(logs, 0))
+    part = tl.load(parts + own[:, None] * SIZE + column, real[:, None] & (column < SIZE), other=0.0)
+    joined = tl.sum(part * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(output + place * SIZE + column, joined, column < SIZE)
+
+
+def _padded(size: int) -> int:
+    """Triton's products need powers of two, from 16 up."""
+    return max(16, 1 << (size - 1).bit_length())
+
+
+def _splits(programs: int, device: torch.device) -> int:
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    return min(MOST_SPLITS, max(1, processors * PROGRAMS_PER_PROCESSOR // programs))
+
+
+def attend(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    tables: Tensor,
+    ends: Tensor,
+    order: Tensor,
+    scale: float,
+) -> Tensor:
+    """`paged_attention`, for contiguous tensors."""
+    (blocks, width), (tokens, heads, size) = tables.shape, query.shape
+    _, key_heads, page_tokens, _ = keys.shape
+    block_size, group, columns = tokens // blocks, heads // key_heads, _padded(size)
+    rows = min(64, _padded(block_size * group))
+    tile = min(64, _padded(TILE_BYTES // (columns * query.itemsize)))
+    grid = (blocks * key_heads, -(-block_size * group // rows))
+    splits = _splits(grid[0] * grid[1], query.device)
+
+    output = parts = log_totals = torch.empty_like(query)
+    if splits > 1:
+        parts = query.new_empty((tokens, heads, splits, size), dtype=torch.float32)
+        log_totals = parts.new_empty(parts.shape[:-1])
+    with torch.cuda.device_of(query):
+        _attend[(*grid, splits)](
+            *(parts, log_totals, query, keys, values, tables, ends, order, width, scale),
+            *(block_size, key_heads, group, size, page_tokens, rows, columns, tile, splits > 1),
+            **LAUNCH,
+        )
+        if splits > 1:
+            _join[(tokens * heads,)](output, parts, log_totals, splits, size, columns, MOST_SPLITS)
+    return output

@@ -1,0 +1,77 @@
+"""The CPU's attention kernel and the plain form equal attention in fp64."""
+
+import platform
+from functools import cache
+
+import pytest
+import torch
+
+from lit_difrl.policy.fast_path import FastPath
+from lit_difrl.sampling import Decoding, Engine, kernels
+from lit_difrl.sampling.kernels import cpu, gathered_attention
+from tests.sampling.helpers import (
+    PAGED_SHAPES,
+    exact_paged_attention,
+    random_pages,
+    random_requests,
+)
+from tests.sampling.plain import assert_same, plain_sample
+
+ENDS = [1, 7, 8, 31, 32, 33, 64, 65, 300]
+# As this machine builds it, and with the narrower vectors of other processors.
+BUILDS = {"native": cpu.machine_flags(), "portable": []}
+if platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() == "AVX512":
+    BUILDS["avx2"] = ["-mavx2", "-mfma"]
+
+
+@cache
+def built(name):
+    return cpu.build(BUILDS[name])
+
+
+@pytest.mark.parametrize("form", [*BUILDS, "gathered"])
+@pytest.mark.parametrize("shape", PAGED_SHAPES)
+@pytest.mark.parametrize("spread, tolerance", [(1, 5e-6), (100, 5e-4)], ids=["mild", "peaked"])
+def test_every_form_equals_exact_attention(monkeypatch, form, shape, spread, tolerance):
+    *inputs, order = random_pages(shape, ENDS, spread)
+    scale = shape[3] ** -0.5
+    if form == "gathered":
+        actual = gathered_attention(*inputs, scale)
+    else:
+        monkeypatch.setattr(cpu, "kernel", lambda: built(form))
+        actual = cpu.attend(*inputs, order, scale)
+    expected = exact_paged_attention(*inputs, scale)
+    torch.testing.assert_close(actual.double(), expected, atol=tolerance, rtol=0)
+
+
+def test_threads_change_no_bit(monkeypatch):
+    inputs = random_pages(PAGED_SHAPES[1], ENDS)
+    alone = cpu.attend(*inputs, 0.1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert cpu.attend(*inputs, 0.1).equal(alone)
+
+
+@pytest.mark.parametrize("broken", [0, 1, 2], ids=["query", "key", "value"])
+def test_a_nan_is_not_hidden(broken):
+    inputs = random_pages(PAGED_SHAPES[1], [40])
+    (inputs[0][:] if broken == 0 else inputs[broken][:, :, 3]).fill_(torch.nan)
+    assert cpu.attend(*inputs, 0.1).isnan().all()
+
+
+@pytest.mark.parametrize("dtype, size", [(torch.bfloat16, 16), (torch.float32, 12)])
+def test_what_the_kernel_cannot_take_goes_the_plain_way(dtype, size):
+    *inputs, order = random_pages((4, 4, 2, size, 8), ENDS)
+    inputs[:3] = (x.to(dtype) for x in inputs[:3])
+    assert kernels.paged_attention(*inputs, order, 0.3).equal(gathered_attention(*inputs, 0.3))
+
+
+@pytest.mark.parametrize("compiler, cause", [("no-such-cc", "a C compiler"), ("false", "status 1")])
+def test_without_a_compiler_one_warning_and_the_same_samples(policy, monkeypatch, compiler, cause):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(cpu, "kernel", cpu.kernel.__wrapped__)
+    monkeypatch.setattr(kernels, "KERNEL", FastPath(kernels.KERNEL.name))
+    requests, decoding = random_requests([3, 21], samples=2), Decoding(10)
+    with pytest.warns(UserWarning, match=f"attention kernel failed.*{cause}") as warned:
+        actual = Engine(policy, page_tokens=8).generate(requests, decoding)
+    assert len(warned) == 1
+    assert_same(actual, plain_sample(policy, requests, decoding))
