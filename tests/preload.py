@@ -15,10 +15,10 @@ import lit_difrl.cli.fit  # noqa: F401
 import tests.runs  # noqa: F401
 from lit_difrl.policy import PolicyConfig, load_policy
 from lit_difrl.sampling.kernels import cpu
-from tests.tiny import tiny_model
+from tests.tiny import FAMILIES, tiny_model
 
 with tempfile.TemporaryDirectory() as folder:  # a process's first load takes much longer
     load_policy(PolicyConfig(str(tiny_model(folder))))
-cpu.kernel()
+cpu.library(FAMILIES["qwen3"]["head_dim"])
 
 gc.freeze()

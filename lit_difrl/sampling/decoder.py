@@ -115,7 +115,7 @@ class Decoder:
         # Longest first. A sequence's two blocks are neighbours, and so fetch its pages only once.
         order = np.lexsort((slots, -self.start[slots]))
         return [
-            _pad(self.cache.table[slots, :width], blocks),
+            _pad(self.cache.table[slots, :width], blocks).contiguous(),
             _pad(ends, blocks, 1),
             torch.from_numpy(np.concatenate([order, np.arange(len(slots), blocks)])),
         ]

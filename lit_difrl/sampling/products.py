@@ -17,17 +17,15 @@ import torch
 from torch import Tensor, nn
 
 from lit_difrl.policy.vocabulary import EXCLUDED, logits_without
+from lit_difrl.sampling.fused_layer import FusedLayer, can_fuse
+from lit_difrl.sampling.packed import packed_product
 
 # Responses shorter than this do not repay the packing.
 PACK_FROM_TOKENS = 32
 # The packed copy may take this share of the free memory.
 MEMORY_SHARE = 0.25
-# MKL is told this many rows when it packs a weight. The result serves any number.
-TYPICAL_ROWS = 128
 # So few words' logits are still in the processor's cache when they are transposed.
 WORDS_AT_ONCE = 2048
-
-Product = Callable[[Tensor], Tensor]
 
 
 @contextmanager
@@ -60,16 +58,11 @@ def _words_first(head: nn.Linear, hidden: Tensor) -> Tensor:
     return logits
 
 
-def _packed(layer: nn.Linear) -> Product:
-    weight, mkl = layer.weight.detach(), torch.ops.mkl
-    packed = mkl._mkl_reorder_linear_weight(weight, TYPICAL_ROWS)
-    return lambda x: mkl._mkl_linear.default(x, packed, weight, layer.bias, x.shape[:-1].numel())
-
-
 def _worth_packing(layers: list[nn.Linear], max_new_tokens: int) -> bool:
     size = sum(layer.weight.nbytes for layer in layers)
     return (
-        max_new_tokens >= PACK_FROM_TOKENS
+        bool(layers)
+        and max_new_tokens >= PACK_FROM_TOKENS
         and hasattr(torch.ops.mkl, "_mkl_linear")
         and size <= MEMORY_SHARE * psutil.virtual_memory().available
     )
@@ -82,9 +75,12 @@ class Products:
         self.head = head
         stock = [x for x in body.modules() if type(x) is nn.Linear]
         layers = [layer for layer in (*stock, head) if _runs_on_mkl(layer.weight)]
-        self.layers: dict[nn.Linear, Product]
+        self.layers: dict[nn.Module, Callable[..., Tensor]]
         if _worth_packing(layers, max_new_tokens):
-            self.layers = {layer: _packed(layer) for layer in layers}
+            fused = list(filter(can_fuse, getattr(body, "layers", ())))
+            inside = {part for layer in fused for part in layer.modules()}
+            self.layers = {x: FusedLayer(x) for x in fused}
+            self.layers |= {x: packed_product([x]) for x in layers if x not in inside}
         else:
             self.layers = {
                 x: partial(_words_first if x is head else _weight_first, x) for x in layers

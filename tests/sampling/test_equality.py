@@ -9,7 +9,6 @@ import torch
 
 from lit_difrl.policy import Lora
 from lit_difrl.sampling import Decoding, Engine, EngineConfig, Request
-from lit_difrl.sampling.products import PACK_FROM_TOKENS
 from tests.sampling.helpers import cache_gb, load, random_requests
 from tests.sampling.plain import assert_same, plain_sample, stock_model
 from tests.tiny import FAMILIES
@@ -64,14 +63,6 @@ def test_random_settings(folders, seed):
     engine = Engine(policy, config, page_tokens=page, static_shapes=choose.random() < 0.5)
 
     assert_same(engine.generate(requests, decoding), plain_sample(policy, requests, decoding))
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_responses_long_enough_to_pack_the_weights_for(folders, family):
-    policy, requests = load(folders[family]), random_requests([2, 5])
-    decoding = Decoding(PACK_FROM_TOKENS, threshold=0.4)
-    expected = plain_sample(policy, requests, decoding)
-    assert_same(Engine(policy).generate(requests, decoding), expected)
 
 
 @pytest.mark.parametrize("shift, static", [(False, False), (True, False), (True, True)])

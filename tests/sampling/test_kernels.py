@@ -6,9 +6,9 @@ from functools import cache
 import pytest
 import torch
 
-from lit_difrl.policy.fast_path import FastPath
 from lit_difrl.sampling import Decoding, Engine, kernels
 from lit_difrl.sampling.kernels import cpu, gathered_attention
+from lit_difrl.sampling.products import PACK_FROM_TOKENS
 from tests.sampling.helpers import (
     PAGED_SHAPES,
     exact_paged_attention,
@@ -25,8 +25,8 @@ if platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() ==
 
 
 @cache
-def built(name):
-    return cpu.build(BUILDS[name])
+def built(name, head_size):
+    return cpu.build(head_size, BUILDS[name])
 
 
 @pytest.mark.parametrize("form", [*BUILDS, "gathered"])
@@ -38,7 +38,7 @@ def test_every_form_equals_exact_attention(monkeypatch, form, shape, spread, tol
     if form == "gathered":
         actual = gathered_attention(*inputs, scale)
     else:
-        monkeypatch.setattr(cpu, "kernel", lambda: built(form))
+        monkeypatch.setattr(cpu, "library", lambda size: built(form, size))
         actual = cpu.attend(*inputs, order, scale)
     expected = exact_paged_attention(*inputs, scale)
     torch.testing.assert_close(actual.double(), expected, atol=tolerance, rtol=0)
@@ -68,10 +68,10 @@ def test_what_the_kernel_cannot_take_goes_the_plain_way(dtype, size):
 @pytest.mark.parametrize("compiler, cause", [("no-such-cc", "a C compiler"), ("false", "status 1")])
 def test_without_a_compiler_one_warning_and_the_same_samples(policy, monkeypatch, compiler, cause):
     monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr(cpu, "kernel", cpu.kernel.__wrapped__)
-    monkeypatch.setattr(kernels, "KERNEL", FastPath(kernels.KERNEL.name))
-    requests, decoding = random_requests([3, 21], samples=2), Decoding(10)
-    with pytest.warns(UserWarning, match=f"attention kernel failed.*{cause}") as warned:
+    monkeypatch.setattr(cpu, "library", cpu.library.__wrapped__)
+    monkeypatch.setattr(kernels.KERNEL, "failed", False)  # so that it is put back
+    requests, decoding = random_requests([3, 21], samples=2), Decoding(PACK_FROM_TOKENS)
+    with pytest.warns(UserWarning, match=f"kernels failed.*{cause}") as warned:
         actual = Engine(policy, page_tokens=8).generate(requests, decoding)
     assert len(warned) == 1
     assert_same(actual, plain_sample(policy, requests, decoding))

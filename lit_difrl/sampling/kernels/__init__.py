@@ -15,7 +15,7 @@ from torch import Tensor
 from lit_difrl.policy.fast_path import FastPath
 from lit_difrl.sampling.kernels import cpu
 
-KERNEL = FastPath("compiling the sampler's attention kernel")
+KERNEL = FastPath("compiling the sampler's kernels")
 
 
 @torch.library.custom_op("lit_difrl::paged_attention", mutates_args=())
@@ -41,7 +41,7 @@ def paged_attention(
     plain = partial(gathered_attention, query, keys, values, tables, ends, scale)
     if query.is_cuda:
         return KERNEL.run(lambda: _on_gpu(inputs), plain)
-    if cpu.supports(query):
+    if cpu.supports(keys):
         return KERNEL.run(lambda: cpu.attend(*inputs), plain)
     return plain()
 

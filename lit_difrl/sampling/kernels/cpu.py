@@ -1,4 +1,8 @@
-"""Builds and calls cpu.c. Each process compiles it for its own processor, and keeps no file."""
+"""Builds and calls the C kernels. Each process compiles them for its own processor.
+
+Every tensor must be contiguous, and fp32 or int64. Shapes are those of `paged_attention`, with T
+for the N * B tokens.
+"""
 
 from __future__ import annotations
 
@@ -9,48 +13,65 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-SOURCE = Path(__file__).with_suffix(".c")
+SOURCES = [str(Path(__file__).with_name(name)) for name in ("attention.c", "layer.c")]
 UNROLL = 8
 
 
-def supports(query: Tensor) -> bool:
-    return query.is_cpu and query.dtype == torch.float32 and query.shape[-1] % UNROLL == 0
+def supports(keys: Tensor) -> bool:
+    return keys.is_cpu and keys.dtype == torch.float32 and keys.shape[-1] % UNROLL == 0
 
 
 def machine_flags() -> list[str]:
     native = ["-march=native"] if platform.machine() == "x86_64" else []
-    # On Linux this is the thread pool that torch has loaded. Apple's compiler has no OpenMP.
-    return native + (["-fopenmp"] if sys.platform == "linux" else [])
+    # On Linux this is the thread pool that torch has loaded. Apple's compiler has none.
+    return [*native, "-fopenmp" if sys.platform == "linux" else "-fopenmp-simd"]
 
 
-def build(flags: list[str]) -> Callable[..., None]:
+def build(head_size: int, flags: list[str]) -> ctypes.CDLL:
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    with tempfile.TemporaryDirectory() as folder:
-        library = str(Path(folder, "attention.so"))
-        options = ["-O2", "-shared", "-fPIC", f"-DUNROLL={UNROLL}", *flags]
-        try:
-            command = [*compiler, *options, str(SOURCE), "-o", library]
+    options = [
+        "-O2",
+        "-fno-strict-aliasing",
+        "-shared",
+        "-fPIC",
+        f"-DSIZE={head_size}",
+        f"-DUNROLL={UNROLL}",
+        *flags,
+    ]
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            built = str(Path(folder, "kernels.so"))
+            command = [*compiler, *options, *SOURCES, "-lm", "-o", built]
             subprocess.run(command, check=True, capture_output=True, errors="replace")
-            function = ctypes.CDLL(library).attend
-        except subprocess.CalledProcessError as error:
-            raise RuntimeError(error.stderr or str(error)) from error
-        except OSError as error:
-            raise RuntimeError(f"{error}. It needs a C compiler, as `cc` or in $CC") from error
-    function.argtypes = [ctypes.c_void_p] * 7 + [ctypes.c_int64] * 8 + [ctypes.c_float]
-    function.restype = None
-    return function
+            return ctypes.CDLL(built)
+    except subprocess.CalledProcessError as error:
+        raise RuntimeError(error.stderr or str(error)) from error
+    except OSError as error:
+        raise RuntimeError(f"{error}. It needs a C compiler, as `cc` or in $CC") from error
 
 
 @cache
-def kernel() -> Callable[..., None]:
-    return build(machine_flags())
+def library(head_size: int) -> ctypes.CDLL:
+    return build(head_size, machine_flags())
+
+
+def _call(head_size: int, name: str, *arguments: Tensor | None | int | float) -> None:
+    def converted(value: Tensor | None | int | float) -> object:
+        if isinstance(value, Tensor):
+            if not value.is_contiguous() or value.dtype not in (torch.float32, torch.int64):
+                raise ValueError(f"{name} cannot read a {value.dtype} of strides {value.stride()}")
+            return ctypes.c_void_p(value.data_ptr())
+        if value is None:
+            return None
+        return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int64(value)
+
+    getattr(library(head_size), name)(*map(converted, (*arguments, torch.get_num_threads())))
 
 
 def attend(
@@ -62,14 +83,49 @@ def attend(
     order: Tensor,
     scale: float,
 ) -> Tensor:
-    """`paged_attention`, for contiguous fp32 and int64 tensors."""
+    """`paged_attention`."""
     output = torch.empty_like(query)
     (blocks, width), (tokens, heads, size) = tables.shape, query.shape
     _, key_heads, page_tokens, _ = keys.shape
-    kernel()(
-        *(x.data_ptr() for x in (output, query, keys, values, tables, ends, order)),
-        *(blocks, tokens // blocks, key_heads, heads // key_heads, size, page_tokens, width),
-        torch.get_num_threads(),
-        scale,
-    )
+    sizes = blocks, tokens // blocks, key_heads, heads // key_heads, page_tokens, width
+    _call(size, "attend", output, query, keys, values, tables, ends, order, *sizes, float(scale))
     return output
+
+
+def norm(hidden: Tensor, weight: Tensor, epsilon: float, head_size: int) -> Tensor:
+    """The RMS norm of [T, width]."""
+    output = torch.empty_like(hidden)
+    _call(head_size, "norm", output, hidden, weight, *hidden.shape, float(epsilon))
+    return output
+
+
+def gate(joined: Tensor, head_size: int) -> Tensor:
+    """`silu(gate) * up`, from the two side by side."""
+    output = joined.new_empty(len(joined), joined.shape[1] // 2)
+    _call(head_size, "gate", output, joined, *output.shape)
+    return output
+
+
+def rotate_and_cache(
+    joined: Tensor,
+    norms: tuple[Tensor | None, Tensor | None],
+    epsilon: float,
+    rotation: tuple[Tensor, Tensor],
+    pools: tuple[Tensor, Tensor],
+    cells: tuple[Tensor, Tensor],
+) -> Tensor:
+    """The queries [T, H, D]. The keys and values are written to the cache.
+
+    Args:
+        joined: [T, (H + 2 K) * D], the queries, keys and values as they were projected.
+        norms: The weights of the queries' and the keys' norms, in a model that has them.
+        rotation: cos and sin, [1, T, D].
+        pools: The layer's keys and values.
+        cells: [T], each token's page and its place there.
+    """
+    (tokens, width), (_, key_heads, page_tokens, size) = joined.shape, pools[0].shape
+    heads = width // size - 2 * key_heads
+    query = joined.new_empty(tokens, heads, size)
+    tensors = query, *pools, joined, *norms, *rotation, *cells
+    _call(size, "rotate_and_cache", *tensors, tokens, heads, key_heads, page_tokens, float(epsilon))
+    return query

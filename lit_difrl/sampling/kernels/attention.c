@@ -1,0 +1,104 @@
+/* Paged attention on a CPU. __init__.py describes the arguments, and SIZE is
+ * the head size.
+ *
+ * A vector of scores holds one key's, for several queries that share a key head. Keys are then read
+ * as they lie, one number at a time, and the softmax needs no sum across lanes.
+ */
+
+#include "vectors.h"
+
+#define CHUNK 32 /* keys between two rescalings of the running softmax */
+#define PARTS (SIZE / LANES)
+/* The values are summed for TALL queries and WIDE vectors at once: as many as fit in registers. */
+#define TALL 4
+#define WIDE (LANES == 16 && PARTS % 4 == 0 ? 4 : PARTS % 2 == 0 ? 2 : 1)
+
+/* The scores of `count` consecutive keys. Their values are fetched meanwhile. */
+static inline void score(floats *scores, const floats *queries, const float *keys,
+                         const float *values, int64_t count) {
+    int64_t first = 0;
+    for (; first + UNROLL <= count; first += UNROLL) {
+        floats sums[UNROLL];
+        UNROLLED for (int j = 0; j < UNROLL; j++) sums[j] = ZERO;
+        const float *key = keys + first * SIZE, *value = values + first * SIZE;
+        for (int d = 0; d < SIZE; d += 2) {
+            __builtin_prefetch(key + UNROLL * SIZE + d * UNROLL);
+            __builtin_prefetch(value + d * UNROLL);
+            UNROLLED for (int j = 0; j < UNROLL; j++) sums[j] += queries[d] * key[j * SIZE + d];
+            UNROLLED for (int j = 0; j < UNROLL; j++)
+                sums[j] += queries[d + 1] * key[j * SIZE + d + 1];
+        }
+        UNROLLED for (int j = 0; j < UNROLL; j++) scores[first + j] = sums[j];
+    }
+    for (; first < count; first++) {
+        floats sum = ZERO;
+        for (int d = 0; d < SIZE; d++) sum += queries[d] * keys[first * SIZE + d];
+        scores[first] = sum;
+    }
+}
+
+/* For each query: output = output * kept + the weighted sum of `count` consecutive values. */
+static inline void mix(floats output[][PARTS], floats kept, const floats *weights,
+                       const float *values, int64_t count, int64_t queries) {
+    for (int64_t query = 0; query < queries; query += TALL)
+        for (int part = 0; part < PARTS; part += WIDE) {
+            floats sums[TALL * WIDE];
+            UNROLLED for (int i = 0; i < TALL * WIDE; i++) sums[i] = ZERO;
+            for (int64_t j = 0; j < count; j++) {
+                const float *weight = (const float *)(weights + j) + query;
+                const unaligned *value = (const unaligned *)(values + j * SIZE) + part;
+                UNROLLED for (int i = 0; i < TALL * WIDE; i++)
+                    sums[i] += weight[i / WIDE] * value[i % WIDE];
+            }
+            UNROLLED for (int i = 0; i < TALL * WIDE; i++) {
+                floats *sum = &output[query + i / WIDE][part + i % WIDE];
+                *sum = *sum * kept[query + i / WIDE] + sums[i];
+            }
+        }
+}
+
+void attend(float *result, const float *query, const float *keys, const float *values,
+            const int64_t *tables, const int64_t *ends, const int64_t *order, int64_t blocks,
+            int64_t block_size, int64_t key_heads, int64_t group, int64_t page_tokens,
+            int64_t width, float scale, int64_t threads) {
+    const int64_t rows = block_size * group, tiles = (rows + LANES - 1) / LANES;
+    const float base_two_scale = scale * LOG2_E;
+
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+    for (int64_t task = 0; task < blocks * key_heads * tiles; task++) {
+        const int64_t block = order[task / tiles / key_heads], head = task / tiles % key_heads;
+        const int64_t first_row = task % tiles * LANES, lanes = smaller(LANES, rows - first_row);
+        floats queries[SIZE], output[LANES][PARTS], scores[CHUNK];
+        int64_t places[LANES];
+
+        memset(queries, 0, sizeof queries);
+        memset(output, 0, sizeof output);
+        for (int64_t lane = 0; lane < lanes; lane++) {
+            const int64_t row = first_row + lane, token = block * block_size + row / group;
+            places[lane] = ((token * key_heads + head) * group + row % group) * SIZE;
+            for (int64_t d = 0; d < SIZE; d++)
+                ((float *)queries)[d * LANES + lane] = query[places[lane] + d] * base_two_scale;
+        }
+
+        floats peak = ZERO - 1e30f, total = ZERO;
+        for (int64_t position = 0, count; position < ends[block]; position += count) {
+            const int64_t page = tables[block * width + position / page_tokens];
+            const int64_t cell = position % page_tokens;
+            const int64_t start = ((page * key_heads + head) * page_tokens + cell) * SIZE;
+            count = smaller(smaller(CHUNK, page_tokens - cell), ends[block] - position);
+            score(scores, queries, keys + start, values + start, count);
+
+            const floats before = peak;
+            for (int64_t j = 0; j < count; j++) peak = larger(scores[j], peak);
+            const floats kept = power_of_two(before - peak);
+            floats sum = ZERO;
+            for (int64_t j = 0; j < count; j++) sum += scores[j] = power_of_two(scores[j] - peak);
+            total = total * kept + sum;
+            mix(output, kept, scores, values + start, count, lanes);
+        }
+
+        for (int64_t lane = 0; lane < lanes; lane++)
+            for (int part = 0; part < PARTS; part++)
+                ((unaligned *)(result + places[lane]))[part] = output[lane][part] / total[lane];
+    }
+}
