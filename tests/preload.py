@@ -3,6 +3,7 @@
 import gc
 import os
 import tempfile
+from contextlib import suppress
 
 os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
 
@@ -19,6 +20,7 @@ from tests.tiny import FAMILIES, tiny_model
 
 with tempfile.TemporaryDirectory() as folder:  # a process's first load takes much longer
     load_policy(PolicyConfig(str(tiny_model(folder))))
-cpu.library(FAMILIES["qwen3"]["head_dim"])
+with suppress(RuntimeError):  # with no C compiler, each job warns for itself
+    cpu.library(FAMILIES["qwen3"]["head_dim"])
 
 gc.freeze()

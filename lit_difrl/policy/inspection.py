@@ -121,6 +121,10 @@ def _architecture_config(name: str, family: Family, written: dict[str, Any]) -> 
             f"its rope_type {rope_type!r} is not one of {', '.join(_FIXED_ROPE_TYPES)}, whose "
             "frequencies do not depend on the sequence's length",
         ),
+        (
+            rope_type == "default" or config.rope_parameters.get("partial_rotary_factor", 1) == 1,
+            "it has a partial_rotary_factor, but its layers rotate the whole of each head",
+        ),
     )
     return config
 

@@ -8,47 +8,39 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.activations import SiLUActivation
 
 from lit_difrl.sampling.kernels import KERNEL, cpu
 from lit_difrl.sampling.packed import packed_product
 from lit_difrl.sampling.paged_attention import PagedAttention
 
 
-def _projections(layer: Any) -> list[list[nn.Linear]]:
-    """Grouped by their input."""
-    attention, mlp = layer.self_attn, layer.mlp
-    return [
-        [attention.q_proj, attention.k_proj, attention.v_proj],
-        [attention.o_proj],
-        [mlp.gate_proj, mlp.up_proj],
-        [mlp.down_proj],
-    ]
+def _is_stock(part: nn.Module) -> bool:
+    kind = type(part)
+    known = kind in (nn.Linear, SiLUActivation) or kind.__module__.startswith(
+        "transformers.models."
+    )
+    return known and not ("forward" in vars(part) or part._forward_hooks or part._forward_pre_hooks)
 
 
 def can_fuse(layer: Any) -> bool:
     """Whether the layer is as transformers made it, and this machine builds the kernels."""
-    attention = layer.self_attn
-    altered = any(
-        "forward" in vars(part) or part._forward_hooks or part._forward_pre_hooks
-        for part in layer.modules()
-    )
-    return (
-        not altered
-        and all(type(part) is nn.Linear for group in _projections(layer) for part in group)
-        and attention.config.hidden_act == "silu"
-        and attention.head_dim % cpu.UNROLL == 0
-        and KERNEL.run(lambda: bool(cpu.library(attention.head_dim)), lambda: False)
-    )
+    if not all(map(_is_stock, layer.modules())):
+        return False
+    size = layer.self_attn.head_dim
+    return size % cpu.UNROLL == 0 and KERNEL.run(lambda: bool(cpu.library(size)), lambda: False)
 
 
 class FusedLayer:
     """What a layer of Qwen3, Qwen2 or Llama computes, from a packed copy of its fp32 weights."""
 
     def __init__(self, layer: Any) -> None:
-        attention = layer.self_attn
+        attention, mlp = layer.self_attn, layer.mlp
         self.index, self.scale = attention.layer_idx, attention.scaling
         self.head_size, self.epsilon = attention.head_dim, attention.config.rms_norm_eps
-        self.qkv, self.out, self.gate_up, self.down = map(packed_product, _projections(layer))
+        self.qkv = packed_product([attention.q_proj, attention.k_proj, attention.v_proj])
+        self.gate_up = packed_product([mlp.gate_proj, mlp.up_proj])
+        self.out, self.down = packed_product([attention.o_proj]), packed_product([mlp.down_proj])
         self.norms = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
         self.head_norms = (None, None)
         if hasattr(attention, "q_norm"):

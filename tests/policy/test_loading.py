@@ -142,6 +142,10 @@ def test_the_head_lends_its_weight_inside_its_own_call(tmp_path):
         ),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        (
+            {"rope_scaling": {"type": "linear", "factor": 2.0}, "partial_rotary_factor": 0.5},
+            "partial_rotary_factor",
+        ),
         ({"hidden_size": "wide"}, "config.json .* is not valid"),
     ],
 )

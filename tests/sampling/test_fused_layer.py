@@ -56,9 +56,24 @@ def test_an_adapter_runs_its_own_layers(folders):
     check_against_the_plain_sampler(policy, policy.plain_copy())
 
 
-def test_a_layer_with_a_hook_is_not_fused(policy):
+def subclassed(module):
+    module.__class__ = type("Own", (type(module),), {})
+
+
+ALTERATIONS = {
+    "hook": lambda layer: layer.mlp.register_forward_hook(lambda *_: None),
+    "pre-hook": lambda layer: layer.register_forward_pre_hook(lambda *_: None),
+    "forward": lambda layer: setattr(layer.input_layernorm, "forward", lambda x: x),
+    "activation": lambda layer: setattr(layer.mlp, "act_fn", torch.nn.GELU()),
+    "wrapper": lambda layer: setattr(layer, "mlp", torch.nn.Sequential(layer.mlp)),
+    "subclass": lambda layer: subclassed(layer.self_attn),
+}
+
+
+@pytest.mark.parametrize("alteration", ALTERATIONS)
+def test_an_altered_layer_is_not_fused(policy, alteration):
     layers = policy.model.model.layers
-    layers[1].mlp.register_forward_hook(lambda *_: None)
+    ALTERATIONS[alteration](layers[1])
     assert [can_fuse(layer) for layer in layers] == [True, False]
 
 

@@ -1,6 +1,7 @@
 """The CPU's attention kernel and the plain form equal attention in fp64."""
 
 import platform
+import shlex
 from functools import cache
 
 import pytest
@@ -19,7 +20,7 @@ from tests.sampling.plain import assert_same, plain_sample
 
 ENDS = [1, 7, 8, 31, 32, 33, 64, 65, 300]
 # As this machine builds it, and with the narrower vectors of other processors.
-BUILDS = {"native": cpu.machine_flags(), "portable": []}
+BUILDS = {"native": cpu.NATIVE, "portable": []}
 if platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() == "AVX512":
     BUILDS["avx2"] = ["-mavx2", "-mfma"]
 
@@ -58,14 +59,46 @@ def test_a_nan_is_not_hidden(broken):
     assert cpu.attend(*inputs, 0.1).isnan().all()
 
 
-@pytest.mark.parametrize("dtype, size", [(torch.bfloat16, 16), (torch.float32, 12)])
+@pytest.mark.parametrize("shape", PAGED_SHAPES)
+def test_bf16_is_rounded_only_at_the_end(shape):
+    *inputs, order = random_pages(shape, ENDS)
+    rounded = [x.bfloat16() for x in inputs[:3]]
+    widened = cpu.attend(*(x.float() for x in rounded), *inputs[3:], order, 0.3)
+    assert kernels.paged_attention(*rounded, *inputs[3:], order, 0.3).equal(widened.bfloat16())
+
+
+@pytest.mark.parametrize("dtype, size", [(torch.float16, 16), (torch.float32, 12)])
 def test_what_the_kernel_cannot_take_goes_the_plain_way(dtype, size):
     *inputs, order = random_pages((4, 4, 2, size, 8), ENDS)
     inputs[:3] = (x.to(dtype) for x in inputs[:3])
     assert kernels.paged_attention(*inputs, order, 0.3).equal(gathered_attention(*inputs, 0.3))
 
 
-@pytest.mark.parametrize("compiler, cause", [("no-such-cc", "a C compiler"), ("false", "status 1")])
+def test_the_plain_form_copies_only_the_pages_in_use_and_few_at_a_time(monkeypatch):
+    *inputs, _ = random_pages((4, 4, 2, 16, 8), [300] + [9] * 10)
+    monkeypatch.setattr(kernels, "CPU_COPY", 8 * inputs[1][0].numel())
+    copied, gathered = [], kernels._gathered
+    monkeypatch.setattr(kernels, "_gathered", lambda *x: copied.append(x[3].shape) or gathered(*x))
+    actual = gathered_attention(*inputs, 0.3)
+    assert copied == [(4, 2), (4, 2), (2, 2), (1, 38)]
+    torch.testing.assert_close(actual, exact_paged_attention(*inputs, 0.3).float())
+
+
+@pytest.mark.parametrize("compiler", ["cc -ffast-math", "c++", "no OpenMP"])
+def test_other_compilers_build_the_same_kernel(tmp_path, monkeypatch, compiler):
+    if compiler == "no OpenMP":
+        (tmp_path / "cc").write_text('case " $* " in *" -fopenmp "*) exit 1;; esac; exec cc "$@"')
+        compiler = shlex.join(["sh", str(tmp_path / "cc")])
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(cpu, "library", cpu.library.__wrapped__)
+    *inputs, order = random_pages(PAGED_SHAPES[1], ENDS)
+    expected = exact_paged_attention(*inputs, 0.1).float()
+    torch.testing.assert_close(cpu.attend(*inputs, order, 0.1), expected, atol=5e-6, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "compiler, cause", [("no-such-cc", "a C compiler"), ("false", "status 1"), ("'cc", "quotation")]
+)
 def test_without_a_compiler_one_warning_and_the_same_samples(policy, monkeypatch, compiler, cause):
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setattr(cpu, "library", cpu.library.__wrapped__)

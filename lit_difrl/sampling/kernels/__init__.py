@@ -6,6 +6,7 @@ S tokens, of which a sequence has at most W.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -16,6 +17,8 @@ from lit_difrl.policy.fast_path import FastPath
 from lit_difrl.sampling.kernels import cpu
 
 KERNEL = FastPath("compiling the sampler's kernels")
+# The plain form copies this many numbers of the cache at a time.
+CPU_COPY, GPU_COPY = 2**19, 2**27
 
 
 @torch.library.custom_op("lit_difrl::paged_attention", mutates_args=())
@@ -65,11 +68,40 @@ def _on_gpu(inputs: tuple) -> Tensor:
 def gathered_attention(
     query: Tensor, keys: Tensor, values: Tensor, tables: Tensor, ends: Tensor, scale: float
 ) -> Tensor:
-    """The same from a copy of each block's pages, on any device."""
-    heads = keys.shape[1]
-    key, value = (pool[tables].swapaxes(1, 2).flatten(2, 3) for pool in (keys, values))
+    """The same from copies of the pages, a few blocks at a time, on any device."""
+    blocks = query.unflatten(0, (len(ends), -1))
+    output = query.new_empty(blocks.shape)
+    for some, width in _alike(keys, tables, ends):
+        output[some] = _gathered(
+            blocks[some], keys, values, tables[some, :width], ends[some], scale
+        )
+    return output.flatten(0, 1)
+
+
+def _alike(keys: Tensor, tables: Tensor, ends: Tensor) -> Iterator[tuple[Tensor, int]]:
+    """Groups of blocks, and how many pages to copy for each block of the group."""
+    if ends.is_cpu:
+        pages = -(-ends // keys.shape[2])
+        groups = {width: (pages == width).nonzero()[:, 0] for width in pages.unique().tolist()}
+    else:  # a CUDA graph cannot depend on the lengths
+        groups = {tables.shape[1]: torch.arange(len(ends), device=ends.device)}
+    at_once = CPU_COPY if ends.is_cpu else GPU_COPY
+    for width, group in groups.items():
+        for some in group.split(max(1, at_once // (width * keys[0].numel()))):
+            yield some, width
+
+
+def _gathered(
+    blocks: Tensor, keys: Tensor, values: Tensor, tables: Tensor, ends: Tensor, scale: float
+) -> Tensor:
+    _, heads, _, size = keys.shape
+    sheets = tables[:, None] * heads + torch.arange(heads, device=ends.device)[:, None]
+    key, value = (
+        pool.flatten(0, 1).index_select(0, sheets.flatten()).view(len(ends), heads, -1, size)
+        for pool in (keys, values)
+    )
     seen = (torch.arange(key.shape[2], device=ends.device) < ends[:, None])[:, None, None]
     # [N, K, B, H / K, D]: the queries of a block that share a key head make one matrix.
-    grouped = query.unflatten(1, (heads, -1)).unflatten(0, (len(ends), -1)).swapaxes(1, 2)
+    grouped = blocks.unflatten(2, (heads, -1)).swapaxes(1, 2)
     output = F.scaled_dot_product_attention(grouped.flatten(2, 3), key, value, seen, scale=scale)
-    return output.reshape(grouped.shape).swapaxes(1, 2).reshape(query.shape).contiguous()
+    return output.reshape(grouped.shape).swapaxes(1, 2).flatten(2, 3)

@@ -1,5 +1,4 @@
-/* Paged attention on a CPU. __init__.py describes the arguments, and SIZE is
- * the head size.
+/* Paged attention on a CPU. __init__.py describes the arguments, and SIZE is the head size.
  *
  * A vector of scores holds one key's, for several queries that share a key head. Keys are then read
  * as they lie, one number at a time, and the softmax needs no sum across lanes.
@@ -57,10 +56,20 @@ static inline void mix(floats output[][PARTS], floats kept, const floats *weight
         }
 }
 
-void attend(float *result, const float *query, const float *keys, const float *values,
+/* `count` keys or values from `start`: where they lie, or widened from bf16 into `spare`. */
+static inline const float *fetch(const void *pool, int64_t start, int64_t count, int64_t in_bf16,
+                                 float *spare) {
+    if (!in_bf16) return (const float *)pool + start;
+#pragma omp simd
+    for (int64_t i = 0; i < count * SIZE; i++)
+        ((uint32_t *)spare)[i] = (uint32_t)((const uint16_t *)pool)[start + i] << 16;
+    return spare;
+}
+
+void attend(float *result, const float *query, const void *keys, const void *values,
             const int64_t *tables, const int64_t *ends, const int64_t *order, int64_t blocks,
             int64_t block_size, int64_t key_heads, int64_t group, int64_t page_tokens,
-            int64_t width, float scale, int64_t threads) {
+            int64_t width, int64_t in_bf16, float scale, int64_t threads) {
     const int64_t rows = block_size * group, tiles = (rows + LANES - 1) / LANES;
     const float base_two_scale = scale * LOG2_E;
 
@@ -69,6 +78,7 @@ void attend(float *result, const float *query, const float *keys, const float *v
         const int64_t block = order[task / tiles / key_heads], head = task / tiles % key_heads;
         const int64_t first_row = task % tiles * LANES, lanes = smaller(LANES, rows - first_row);
         floats queries[SIZE], output[LANES][PARTS], scores[CHUNK];
+        float spare[2][CHUNK * SIZE];
         int64_t places[LANES];
 
         memset(queries, 0, sizeof queries);
@@ -86,7 +96,9 @@ void attend(float *result, const float *query, const float *keys, const float *v
             const int64_t cell = position % page_tokens;
             const int64_t start = ((page * key_heads + head) * page_tokens + cell) * SIZE;
             count = smaller(smaller(CHUNK, page_tokens - cell), ends[block] - position);
-            score(scores, queries, keys + start, values + start, count);
+            const float *key = fetch(keys, start, count, in_bf16, spare[0]);
+            const float *value = fetch(values, start, count, in_bf16, spare[1]);
+            score(scores, queries, key, value, count);
 
             const floats before = peak;
             for (int64_t j = 0; j < count; j++) peak = larger(scores[j], peak);
@@ -94,7 +106,7 @@ void attend(float *result, const float *query, const float *keys, const float *v
             floats sum = ZERO;
             for (int64_t j = 0; j < count; j++) sum += scores[j] = power_of_two(scores[j] - peak);
             total = total * kept + sum;
-            mix(output, kept, scores, values + start, count, lanes);
+            mix(output, kept, scores, value, count, lanes);
         }
 
         for (int64_t lane = 0; lane < lanes; lane++)

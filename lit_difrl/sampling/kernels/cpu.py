@@ -1,7 +1,7 @@
 """Builds and calls the C kernels. Each process compiles them for its own processor.
 
-Every tensor must be contiguous, and fp32 or int64. Shapes are those of `paged_attention`, with T
-for the N * B tokens.
+Every tensor must be contiguous, and fp32 or int64, but `attend` takes bf16 too. Shapes are those of
+`paged_attention`, with T for the N * B tokens.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -21,44 +22,41 @@ from torch import Tensor
 
 SOURCES = [str(Path(__file__).with_name(name)) for name in ("attention.c", "layer.c")]
 UNROLL = 8
+NATIVE = ["-march=native"] if platform.machine() == "x86_64" else []
 
 
 def supports(keys: Tensor) -> bool:
-    return keys.is_cpu and keys.dtype == torch.float32 and keys.shape[-1] % UNROLL == 0
-
-
-def machine_flags() -> list[str]:
-    native = ["-march=native"] if platform.machine() == "x86_64" else []
-    # On Linux this is the thread pool that torch has loaded. Apple's compiler has none.
-    return [*native, "-fopenmp" if sys.platform == "linux" else "-fopenmp-simd"]
+    readable = keys.dtype in (torch.float32, torch.bfloat16)
+    return keys.is_cpu and readable and keys.shape[-1] % UNROLL == 0
 
 
 def build(head_size: int, flags: list[str]) -> ctypes.CDLL:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    options = [
-        "-O2",
-        "-fno-strict-aliasing",
-        "-shared",
-        "-fPIC",
-        f"-DSIZE={head_size}",
-        f"-DUNROLL={UNROLL}",
-        *flags,
-    ]
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            built = str(Path(folder, "kernels.so"))
-            command = [*compiler, *options, *SOURCES, "-lm", "-o", built]
+    # $CC may be a C++ compiler, or reorder arithmetic by default, which breaks `power_of_two`.
+    options = ["-x", "c", "-O2", "-fno-fast-math", "-fno-strict-aliasing", "-shared", "-fPIC"]
+    options += [f"-DSIZE={head_size}", f"-DUNROLL={UNROLL}", *flags, *SOURCES, "-lm"]
+    # On NFS, a library that is loaded cannot be removed.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        built = str(Path(folder, "kernels.so"))
+        try:
+            command = [*shlex.split(os.environ.get("CC") or "cc"), *options, "-o", built]
             subprocess.run(command, check=True, capture_output=True, errors="replace")
+        except subprocess.CalledProcessError as error:
+            raise RuntimeError(error.stderr or str(error)) from error
+        except (OSError, ValueError) as error:
+            raise RuntimeError(f"{error}. It needs a C compiler, as `cc` or in $CC") from error
+        try:
             return ctypes.CDLL(built)
-    except subprocess.CalledProcessError as error:
-        raise RuntimeError(error.stderr or str(error)) from error
-    except OSError as error:
-        raise RuntimeError(f"{error}. It needs a C compiler, as `cc` or in $CC") from error
+        except OSError as error:
+            raise RuntimeError(f"{error}. Is $TMPDIR a folder where programs may run?") from error
 
 
 @cache
 def library(head_size: int) -> ctypes.CDLL:
-    return build(head_size, machine_flags())
+    # With GCC on Linux, OpenMP is the thread pool that torch has loaded. Clang often has none.
+    if sys.platform == "linux":
+        with suppress(RuntimeError):
+            return build(head_size, [*NATIVE, "-fopenmp"])
+    return build(head_size, [*NATIVE, "-fopenmp-simd"])
 
 
 def _call(head_size: int, name: str, *arguments: Tensor | None | int | float) -> None:
@@ -84,12 +82,16 @@ def attend(
     scale: float,
 ) -> Tensor:
     """`paged_attention`."""
-    output = torch.empty_like(query)
+    exact = query.float()
+    output = torch.empty_like(exact)
     (blocks, width), (tokens, heads, size) = tables.shape, query.shape
     _, key_heads, page_tokens, _ = keys.shape
     sizes = blocks, tokens // blocks, key_heads, heads // key_heads, page_tokens, width
-    _call(size, "attend", output, query, keys, values, tables, ends, order, *sizes, float(scale))
-    return output
+    if in_bf16 := keys.dtype == torch.bfloat16:
+        keys, values = keys.view(torch.int64), values.view(torch.int64)  # the kernel widens them
+    tensors = output, exact, keys, values, tables, ends, order
+    _call(size, "attend", *tensors, *sizes, in_bf16, float(scale))
+    return output.to(query.dtype)
 
 
 def norm(hidden: Tensor, weight: Tensor, epsilon: float, head_size: int) -> Tensor:
@@ -125,6 +127,8 @@ def rotate_and_cache(
     """
     (tokens, width), (_, key_heads, page_tokens, size) = joined.shape, pools[0].shape
     heads = width // size - 2 * key_heads
+    if any(x.shape != (1, tokens, size) for x in rotation):
+        raise ValueError(f"the rotary embedding must cover each head's {size} dimensions")
     query = joined.new_empty(tokens, heads, size)
     tensors = query, *pools, joined, *norms, *rotation, *cells
     _call(size, "rotate_and_cache", *tensors, tokens, heads, key_heads, page_tokens, float(epsilon))
