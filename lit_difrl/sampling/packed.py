@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-# MKL is told this many rows when it packs a weight. The result serves any number.
-TYPICAL_ROWS = 128
+# MKL is told this many rows when it packs a weight. The result serves any number, but is
+# slower for more.
+TYPICAL_ROWS = 256
 
 Product = Callable[[Tensor], Tensor]
 
