@@ -53,12 +53,19 @@ def medians(
     return {name: statistics.median(taken) for name, taken in times.items()}
 
 
-def matmul_rate(device: torch.device = CPU, dtype: torch.dtype = torch.float32) -> float:
-    """FLOPs a second of a large square matrix product: the median of nine."""
-    size = 8192 if device.type == "cuda" else 2048
-    left, right, out = torch.randn(3, size, size, device=device, dtype=dtype)
-    times = [seconds(lambda: torch.mm(left, right, out=out), device) for _ in range(10)]
-    return 2 * size**3 / statistics.median(times[1:])
+def matmul_rate() -> float:
+    """FLOPs a second of a large square product on the CPU, in the faster of torch's two libraries.
+
+    Each is a median of nine. On AMD's processors, oneDNN can be twice as fast as `torch.mm`.
+    """
+    size = 2048
+    left, right, out = torch.randn(3, size, size)
+    works: list[Work] = [lambda: torch.mm(left, right, out=out)]
+    if torch.backends.mkldnn.is_available():
+        blocked = left.to_mkldnn(), right.to_mkldnn()
+        works.append(lambda: torch.nn.functional.linear(*blocked))
+    medians = [statistics.median([seconds(work) for _ in range(10)][1:]) for work in works]
+    return 2 * size**3 / min(medians)
 
 
 def forward_flops(model: Any, tokens: int, head_rows: int, attended: int) -> float:

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from lit_difrl.policy import Lora
-from lit_difrl.sampling import Decoding, Engine
+from lit_difrl.sampling import Decoding, Engine, packed
 from lit_difrl.sampling.fused_layer import FusedLayer, can_fuse
 from lit_difrl.sampling.kernels import cpu
 from lit_difrl.sampling.products import PACK_FROM_TOKENS
@@ -29,8 +29,10 @@ def check_against_the_plain_sampler(policy, plain=None):
     assert_same(actual, plain_sample(plain or policy, requests, decoding))
 
 
+@pytest.mark.parametrize("amd", [False, True], ids=["MKL", "oneDNN"])
 @pytest.mark.parametrize("model", MODELS)
-def test_samples_equal_the_plain_samplers(tmp_path, monkeypatch, model):
+def test_samples_equal_the_plain_samplers(tmp_path, monkeypatch, model, amd):
+    monkeypatch.setattr(packed, "_is_amd", lambda: amd)
     family, config = MODELS[model]
     policy = load(tiny_model(tmp_path, family, **config), shift=family == "llama")
     generator = torch.Generator().manual_seed(0)
