@@ -27,6 +27,7 @@ from lit_difrl.memory import release_memory
 from lit_difrl.objectives import Distill, Objective, PolicyGradient
 from lit_difrl.policy import Policy, PolicyConfig
 from lit_difrl.policy.flex import FLEX
+from lit_difrl.policy.loading import checkpoint_activations
 from lit_difrl.sampling.kernels import KERNEL
 from lit_difrl.sampling.step import CAPTURE, COMPILE
 from lit_difrl.training.backend import Backend
@@ -82,7 +83,7 @@ def update(shape: str, args: argparse.Namespace) -> None:
     for kind in (Distill, PolicyGradient):
         policy = random_policy(shape, args.device)
         if shape == "4B":
-            policy.model.activation_checkpointing_enable({"use_reentrant": False})
+            checkpoint_activations(policy.model)
         work = partial(MixedUpdate(policy, kind()), samples)
         report(kind.__name__, work, SEQUENCES * args.length, args)
         del policy, work

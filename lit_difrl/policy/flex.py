@@ -20,6 +20,7 @@ from lit_difrl.policy.attention import TILE, Spans, TiledAttention
 from lit_difrl.policy.fast_path import FastPath
 
 FLEX = FastPath("compiling FlexAttention")
+SMALLEST_HEAD = 16  # that its kernels take; zeros make up the rest
 
 
 def _tiles(spans: Spans) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
@@ -88,7 +89,8 @@ class FlexAttention:
         )
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        padding = (0, 0, 0, 0, 0, self.mask.shape[-1] - len(query))
+        tokens, _, size = query.shape
+        padding = (0, max(0, SMALLEST_HEAD - size), 0, 0, 0, self.mask.shape[-1] - tokens)
         inputs = [F.pad(x, padding).transpose(0, 1)[None] for x in (query, key, value)]
         with (
             # Policy, teacher and passes without gradients each compile their own variants.
@@ -98,4 +100,4 @@ class FlexAttention:
             torch.autocast(self.device.type, enabled=False),
         ):
             output = _compiled()(*inputs, block_mask=self.mask, scale=scale, enable_gqa=True)
-        return output[0].transpose(0, 1)[: len(query)]
+        return output[0].transpose(0, 1)[:tokens, :, :size]

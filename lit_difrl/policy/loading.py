@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -35,8 +36,7 @@ def load_policy(config: PolicyConfig, dtype: torch.dtype = torch.float32) -> Pol
             _start_at_mean(model, mask_id)
         name_mask_token(tokenizer, mask_id)
         if config.gradient_checkpointing:
-            model.activation_checkpointing_enable({"use_reentrant": False})
-            model.disable_input_require_grads()  # only the reentrant kind needs that hook
+            checkpoint_activations(model)
         policy = Policy(
             model,
             tokenizer,
@@ -50,6 +50,14 @@ def load_policy(config: PolicyConfig, dtype: torch.dtype = torch.float32) -> Pol
             adapter=Adapter(model, config.lora, mask_id) if config.lora else None,
         )
     return policy.eval()
+
+
+def checkpoint_activations(model: Any) -> None:
+    """Recompute each layer's activations in the backward pass."""
+    # Deprecated, but the one name that every transformers 5 has.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.disable_input_require_grads()  # only the reentrant kind needs that hook
 
 
 def require_matching_tensors(
