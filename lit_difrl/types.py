@@ -74,6 +74,8 @@ class Trajectory:
     """The tokens that belong to the response, its stop token included."""
     stop_reason: StopReason
     text: str = ""
+    forwards: int = field(default=0, compare=False)
+    """The forwards that it took part in, of which reading its prompt is one. 0 if not sampled."""
 
     @property
     def round_count(self) -> int:

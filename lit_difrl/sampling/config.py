@@ -7,6 +7,8 @@ from typing import Literal, get_args
 from lit_difrl.errors import require
 
 Unmasking = Literal["static", "dynamic", "sequential", "entropy"]
+Draft = Literal["none", "model", "lookup", "both"]
+MOST_DRAFT_ROWS = 64  # who sees whom is the bits of one integer
 
 
 @dataclass
@@ -35,6 +37,13 @@ class Decoding:
     """Strings that end a response, beside the model's stop tokens."""
     block_size: int | None = None
     """Decode with this block size. null: the model's."""
+    draft: Draft | None = None
+    """Where an autoregressive model's guesses at its next tokens come from: its drafter (model),
+    or earlier matches in the text (lookup). They change the speed, not the response.
+    null: both for a model with a drafter, else none."""
+    draft_rows: int | None = None
+    """The most rows that a response may take in one forward, whatever the batch.
+    null: its share of the engine's `draft_rows`."""
 
     def check(self, name: str, block_size: int, context: int | None = None) -> None:
         """Refuse settings that cannot work with a model of this block size and context."""
