@@ -9,7 +9,6 @@ import zlib
 from collections.abc import Iterator
 
 from lit_difrl.data.records import Record
-from lit_difrl.errors import UserError
 from lit_difrl.types import Grade, Response, Row
 
 GRADERS = {"lookup": f"{__name__}.has_fact", "lookup_strict": f"{__name__}.has_only_fact"}
@@ -30,8 +29,6 @@ _STUTTER = re.compile(r"\b(\w+)\W+\1\b|([^\w\s*])\2", re.IGNORECASE)
 
 def lookup_records(split: str) -> Iterator[Record]:
     """The same rows in every run. A hash of its facts puts each person in one split only."""
-    if split not in DEFAULT_ROWS:
-        raise UserError(f"the lookup task has the splits train and test, not {split!r}")
     draw = random.Random(split).random
     pools = [_NAMES.split(), _JOBS.split(), _CITIES.split(), [str(age) for age in range(20, 80)]]
     seen: set[str] = set()

@@ -1,4 +1,4 @@
-"""Where a source's records come from: files, a folder, the Hub or the built-in task."""
+"""Where a source's records come from: files, a folder, the Hub or a built-in task."""
 
 import glob
 import re
@@ -16,6 +16,7 @@ from lit_difrl.errors import UserError
 
 _CACHE_FROM_BYTES = 4 * 2**20
 _PACKED = (".gz", ".parquet")
+_TASKS = ("everyday", *lookup.GRADERS)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -31,11 +32,8 @@ class Origin:
 
 def locate(source: Source, default_split: str) -> Origin:
     name = source.source
-    if name in lookup.GRADERS:
-        _refuse(source, "a built-in task", "path", "config", "file", "revision")
-        split = source.split or default_split
-        task = Source(name, limit=lookup.DEFAULT_ROWS.get(split), graders=[lookup.GRADERS[name]])
-        return Origin(name, overlay(task, source), lambda: lookup.lookup_records(split))
+    if name in _TASKS:
+        return _open_task(source, source.split or default_split)
     definition = benchmarks.find(name)
     benchmark = benchmarks.read(definition) if definition else source
     if source.path is None and (file := source.file or benchmark.file):
@@ -48,6 +46,17 @@ def locate(source: Source, default_split: str) -> Origin:
     else:
         origin = _open_local_copy(benchmark, source, default_split)
     return replace(origin, name=definition.stem)
+
+
+def _open_task(source: Source, split: str) -> Origin:
+    name = source.source
+    _refuse(source, "a built-in task", "path", "config", "file", "revision")
+    if split not in ("train", "test"):
+        raise UserError(f"{name} has the splits train and test, not {split!r}")
+    if name in lookup.GRADERS:
+        task = Source(name, limit=lookup.DEFAULT_ROWS[split], graders=[lookup.GRADERS[name]])
+        return Origin(name, overlay(task, source), lambda: lookup.lookup_records(split))
+    return Origin(name, source, lambda: read_file(bundled("data") / name / f"{split}.jsonl"))
 
 
 def _open_local_copy(benchmark: Source, source: Source, default_split: str) -> Origin:
@@ -131,7 +140,7 @@ def _refuse(source: Source, kind: str, *settings: str) -> None:
 
 def _not_found(name: str) -> str:
     path = Path(name)
-    names = [*benchmarks.names(), *lookup.GRADERS]
+    names = [*benchmarks.names(), *_TASKS]
     if name.startswith("samples/") and not path.suffix:
         names = sorted(f"samples/{sample.stem}" for sample in bundled("data").glob("samples/*"))
     elif path.suffix or len(path.parts) > 1:

@@ -145,3 +145,22 @@ def test_the_lookup_task_tests_on_people_that_it_never_trains_on():
     assert (len(train), len(test)) == (2000, 120)
     people = [{prompt(row).partition(".")[0] for row in rows} for rows in (train, test)]
     assert not people[0] & people[1]
+
+
+def test_everyday_tests_on_prompts_that_it_never_trains_on(caplog):
+    train, test = (load_rows(Source("everyday"), split) for split in ("train", "test"))
+    assert (len(train), len(test)) == (672, 64)
+    rows = [*train, *test]
+    assert len({prompt(row) for row in rows}) == len({row.id for row in rows}) == len(rows)
+    assert {(row.domain, row.answer, row.response, row.graders) for row in rows} == {
+        ("chat", None, None, ())
+    }
+    assert list(load("everyday", split="train", limit=3)) == train[:3]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("name", ["everyday", "lookup"])
+def test_a_built_in_task_refuses_what_it_does_not_have(name):
+    assert f"{name} has the splits train and test, not 'dev'" in refusal(name, split="dev")
+    assert "so it takes no path" in refusal(name, path="rows.jsonl")
+    assert f"Did you mean {name}?" in refusal(name + "s")
