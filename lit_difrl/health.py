@@ -31,7 +31,7 @@ def rollout_metrics(samples: Sequence[Sample], decoding: Decoding) -> dict[str, 
 
 def response_shape(responses: list[Trajectory]) -> dict[str, float]:
     tokens = sum(t.length for t in responses)
-    return {
+    shape = {
         "tokens": tokens,
         "length": tokens / len(responses),
         "tokens_per_round": tokens / sum(t.round_count for t in responses),
@@ -39,6 +39,10 @@ def response_shape(responses: list[Trajectory]) -> dict[str, float]:
         "empty": fmean(not t.text.strip() for t in responses),
         "repetitive": fmean(map(is_repetitive, responses)),
     }
+    if counted := [t for t in responses if t.forwards]:  # Older journals hold no counts.
+        forwards = sum(t.forwards for t in counted)
+        shape["tokens_per_forward"] = sum(t.length for t in counted) / forwards
+    return shape
 
 
 def _rewards(samples: list[Sample]) -> dict[str, float]:

@@ -27,8 +27,8 @@ class Evaluation(StepCallback):
 
     Args:
         before_training: Evaluate the starting model, as step 0.
-        monitor: The `eval/...` metric that picks `best/`. null: `eval/accuracy`, or `eval/loss`
-            for an offline objective.
+        monitor: The `eval/...` metric that picks `best/`. null: `eval/accuracy`; `eval/loss`
+            for an offline objective; `eval/tokens_per_forward` for a model with a drafter.
         mode: Whether `best/` has the metric's max or min. null: min for a loss or perplexity.
         offline_samples: For an offline objective, how many rows of a set that cannot be graded
             the policy answers, and how many rows the reference model answers.

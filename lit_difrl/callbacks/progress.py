@@ -15,6 +15,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from rich.console import Console
 
 from lit_difrl.errors import require
+from lit_difrl.evaluation.scoring import deciding_figure
 from lit_difrl.report.commands import short_path
 from lit_difrl.report.ending import Ending, print_facts
 from lit_difrl.report.numbers import count, metric, number
@@ -53,6 +54,8 @@ class Progress(ProgressBar):
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
         self._status = Status(module.total_steps, _interval(trainer))
         self._ending, self._evaluation_began = Ending(), time.monotonic()
+        if getattr(module.policy, "drafter", None) is not None:  # in case this job never evaluates
+            self._ending.monitor = "eval/tokens_per_forward"
         if self._enabled:
             print_facts(_summary(trainer, module))
             self._show(trainer, module)
@@ -94,7 +97,8 @@ class Progress(ProgressBar):
         self._status.evaluation_seconds = time.monotonic() - self._evaluation_began
         self._ending.take(result.step, result.monitored)
         if scores := [score for score in result.scores if score.model == "policy"]:
-            best = max(scores, key=lambda score: score.summary.get("accuracy", 0))
+            figure = deciding_figure(module.policy)
+            best = max(scores, key=lambda score: score.summary.get(figure, 0))
             self._ending.rows = [sample.row for sample in best.samples]
             self._ending.decoding = _changed(module.evaluation[best.decoding])
         for line in _evaluation_lines(result):
@@ -131,11 +135,12 @@ def _summary(trainer: Trainer, module: DiffusionRL) -> dict[str, str]:
     policy, data, total = module.policy, module.data, module.total_steps
     size = f"{number(_parameters(policy) / 1e6)}M parameters"
     blocks = f"blocks of {policy.block_size}{', shifted' * policy.shift}"
+    decodes = blocks if getattr(policy, "drafter", None) is None else "with a drafter"
     device = trainer.strategy.root_device.type
     sets = ", ".join(f"{s.name} ({count(len(s.rows), 'row')})" for s in data.eval_sets)
     every = f"every {count(steps, 'step')}" if (steps := _interval(trainer)) else "at the end"
     return {
-        "Model": f"{policy.source}: {size}, {blocks}",
+        "Model": f"{policy.source}: {size}, {decodes}",
         "Objective": f"{type(module.objective).__name__}, on {trainer.world_size} x {device}",
         "Data": f"{count(data.stream.row_count, 'row')}, "
         f"{count(data.prompts_per_step, 'prompt')} a step, "
@@ -162,8 +167,11 @@ def _evaluation_lines(result: EvaluationResult) -> Iterator[str]:
         summary, parts = score.summary, [f"{score.set}/{score.decoding}"]
         if "accuracy" in summary:
             parts.append(f"accuracy {summary['accuracy']:.1%}")
-        if "tokens_per_round" in summary:
-            parts.append(f"tokens/round {number(summary['tokens_per_round'])}")
+        for unit in ("round", "forward"):
+            if speed := summary.get(f"tokens_per_{unit}"):
+                parts.append(f"tokens/{unit} {number(speed)}")
+        if speed := summary.get("tokens_per_second"):
+            parts.append(f"{number(speed)} tokens/s")
         if score.model == "policy":
             yield " | ".join(parts)
     names = [f"eval/{name}" for name in ("loss", "perplexity", "preference_accuracy")]

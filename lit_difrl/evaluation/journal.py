@@ -8,7 +8,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,16 @@ Place = tuple[str, str, int, int]
 """The set, decoding, slot and index of a response."""
 
 
+@dataclass(frozen=True)
+class Finished:
+    """A response, and when it came."""
+
+    trajectory: Trajectory
+    clock: float | None
+    """The seconds that its decoding had been sampled for, earlier attempts included. So the latest
+    clock is the whole time, on any number of ranks. None in a journal from before clocks."""
+
+
 class Journal:
     """A folder that is named after everything that decides its responses.
 
@@ -38,10 +48,10 @@ class Journal:
     def __init__(self, root: Path) -> None:
         self._root = root
 
-    def open(self, policy: Policy, settings: Any, ranks: Ranks) -> dict[Place, Trajectory]:
+    def open(self, policy: Policy, settings: Any, ranks: Ranks) -> dict[Place, Finished]:
         """Choose the folder, and give what earlier attempts finished. All ranks must call this."""
         name = ""
-        found: dict[Place, Trajectory] = {}
+        found: dict[Place, Finished] = {}
         if ranks.rank == 0:
             name = _fingerprint(policy, settings)
             for path in sorted((self._root / name).glob("unfinished-*.jsonl")):
@@ -56,10 +66,12 @@ class Journal:
             _cut_torn_line(self._path)
         return found
 
-    def add(self, set_name: str, decoding: str, sample: Sample) -> None:
+    def add(self, set_name: str, decoding: str, sample: Sample, clock: float) -> None:
         record = {"set": set_name, "decoding": decoding} | sample_record(sample, self._tokenizer)
         with self.writing(), self._path.open("a") as file:
-            file.write(json_line(record | {"trajectory": asdict(sample.trajectory)}))
+            file.write(
+                json_line(record | {"trajectory": asdict(sample.trajectory), "clock": clock})
+            )
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -87,13 +99,14 @@ def _fingerprint(policy: Policy, settings: Any) -> str:
     return digest.hexdigest()[:12]
 
 
-def _read(path: Path) -> Iterator[tuple[Place, Trajectory]]:
+def _read(path: Path) -> Iterator[tuple[Place, Finished]]:
     with path.open("rb") as file:
         for line in file:
             try:
                 record = json.loads(line)
                 place = record["set"], record["decoding"], record["slot"], record["index"]
-                yield place, Trajectory(**record["trajectory"])
+                clock = float(record["clock"]) if "clock" in record else None
+                yield place, Finished(Trajectory(**record["trajectory"]), clock)
             except (ValueError, KeyError, TypeError):
                 continue  # A damaged row is sampled again.
 

@@ -39,6 +39,7 @@ def sample_record(sample: Sample, tokenizer: Any, regradable: bool = True) -> di
         "prompt_tokens": len(trajectory.prompt_ids),
         "tokens": trajectory.length,
         "round_count": trajectory.round_count,
+        "forwards": trajectory.forwards,
         "token_ids": token_ids,
         "token_texts": token_texts(token_ids, tokenizer),
         "rounds": trajectory.rounds[: trajectory.length],

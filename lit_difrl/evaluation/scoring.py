@@ -8,18 +8,21 @@ from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from lit_difrl import draws, rollout
-from lit_difrl.evaluation.journal import Journal, Place
+from lit_difrl.evaluation.journal import Finished, Journal, Place
 from lit_difrl.evaluation.result import EvaluationResult, Mode, Model, SetScore
-from lit_difrl.evaluation.summary import named_metrics, summarise
+from lit_difrl.evaluation.summary import named_metrics, sampling_speed, summarise
 from lit_difrl.held_out import measure
 from lit_difrl.policy import Policy
 from lit_difrl.sampling import Decoding, Engine
 from lit_difrl.training import loop
-from lit_difrl.types import Grade, Row, Sample, Trajectory
+from lit_difrl.types import Grade, Row, Sample
 
 if TYPE_CHECKING:
     from lit_difrl.data.datamodule import EvalSet
     from lit_difrl.module import DiffusionRL
+
+_NO_DRAFTING = (("draft", "none"), ("draft_rows", None))
+"""Left out of a journal's name, so that one from before these settings is still found."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,8 @@ def evaluate(module: DiffusionRL, sets: Sequence[EvalSet]) -> EvaluationResult:
         module.metrics.update(metrics)
         module.log_dict(metrics, batch_size=1, sync_dist=True)  # What `Trainer.validate` returns.
     stage = module.data.stream.batch(step).stage if fitting and step else None
-    return EvaluationResult(step, metrics, scores, stage, _monitored(metrics, options))
+    monitored = _monitored(metrics, options, module.policy)
+    return EvaluationResult(step, metrics, scores, stage, monitored)
 
 
 class _Scoring:
@@ -69,11 +73,15 @@ class _Scoring:
             for eval_set in sets
             for name, decoding in module.evaluation.items()
         }
-        self.finished: dict[Place, Trajectory] = {}
+        self.finished: dict[Place, Finished] = {}
         self.journal = module.evaluation_options.journal if model == "policy" else None
         if self.journal:
             data = [(s.name, s.fingerprint, list(self.rows[s.name])) for s in sets]
-            decided_by = [data, module.data.max_prompt_tokens, list(self.settings.items())]
+            settings = [
+                (names, dict(item for item in own.items() if item not in _NO_DRAFTING))
+                for names, own in self.settings.items()
+            ]
+            decided_by = [data, module.data.max_prompt_tokens, settings]
             self.finished = self.journal.open(engine.policy, decided_by, module.ranks)
 
     def scores(self) -> list[SetScore]:
@@ -109,33 +117,45 @@ class _Scoring:
             rollout.Job(self.rows[set_name][slot], numbers[set_name, slot], i, _key(slot, i))
             for set_name, _, slot, i in own
         ]
-        made = []
+        made, clock = [], max((f.clock or 0.0 for f in self._responses(name)), default=0.0)
+        since = time.perf_counter()
         for sample in rollout.sample(self.engine, jobs, decoding, module.data.max_prompt_tokens):
+            clock += time.perf_counter() - since
             set_name, sample.slot = prompts[sample.slot]
             module.work["sampled"] += sample.trajectory.length
-            made.append(((set_name, name, sample.slot, sample.index), sample.trajectory))
+            place = set_name, name, sample.slot, sample.index
+            made.append((place, Finished(sample.trajectory, clock)))
             if self.journal:
-                self.journal.add(set_name, name, sample)
+                self.journal.add(set_name, name, sample, clock)
+            since = time.perf_counter()  # The engine stood still for the journal.
         self.finished.update(module.ranks.concatenate(made))
+
+    def _responses(self, name: str) -> list[Finished]:
+        """Those that this decoding has given so far, for all sets."""
+        return [response for place, response in self.finished.items() if place[1] == name]
 
     def _score(self, eval_set: EvalSet, name: str) -> SetScore:
         rows, count = self.rows[eval_set.name], eval_set.samples_per_prompt
         places = self._places(eval_set, name)
-        samples = [Sample(rows[p[2]], p[2], p[3], self.finished[p]) for p in places]
+        samples = [Sample(rows[p[2]], p[2], p[3], self.finished[p].trajectory) for p in places]
         for sample in samples:
             sample.dropped = sample.trajectory.stop_reason == "overlong_prompt"
         for sample, grade in zip(samples, self.module.ranks.map(self._grade, samples), strict=True):
             sample.grade = Grade(0.0, False) if sample.dropped and sample.row.graders else grade
+        speed = sampling_speed([self.finished[p] for p in places], self._responses(name))
         if not self.module.evaluation[name].temperature:
             samples = [replace(sample, index=i) for sample in samples for i in range(count)]
-        settings = self.settings[eval_set.name, name]
-        return SetScore(
-            eval_set.name, name, settings, self.model, summarise(samples, count), samples
-        )
+        settings, summary = self.settings[eval_set.name, name], summarise(samples, count) | speed
+        return SetScore(eval_set.name, name, settings, self.model, summary, samples)
 
     def _grade(self, samples: list[Sample]) -> list[Grade]:
         rollout.grade(self.module.data, samples, training=False, poll=self.module.poll)
         return [sample.grade for sample in samples]
+
+
+def deciding_figure(policy: Policy, usual: str = "accuracy") -> str:
+    """What tells a better model from a worse. A drafter changes nothing but the speed."""
+    return usual if getattr(policy, "drafter", None) is None else "tokens_per_forward"
 
 
 def _key(slot: int, index: int) -> int:
@@ -149,6 +169,7 @@ def _settings(decoding: Decoding, eval_set: EvalSet, policy: Policy) -> dict[str
         "max_new_tokens": min(longest, eval_set.max_new_tokens or longest),
         "block_size": block_size,
         "steps_per_block": decoding.steps_per_block or block_size,
+        "draft": decoding.draft or ("none" if getattr(policy, "drafter", None) is None else "both"),
         "shift": policy.shift,
         "dtype": str(policy.dtype).removeprefix("torch."),
         "samples_per_prompt": eval_set.samples_per_prompt,
@@ -157,8 +178,9 @@ def _settings(decoding: Decoding, eval_set: EvalSet, policy: Policy) -> dict[str
 
 
 def _monitored(
-    metrics: dict[str, float], options: EvaluationOptions
+    metrics: dict[str, float], options: EvaluationOptions, policy: Policy
 ) -> tuple[str, float, Mode] | None:
-    name = options.monitor or ("eval/loss" if "eval/loss" in metrics else "eval/accuracy")
+    usual = "loss" if "eval/loss" in metrics else "accuracy"
+    name = options.monitor or f"eval/{deciding_figure(policy, usual)}"
     natural: Mode = "min" if name.endswith(("/loss", "/perplexity")) else "max"
     return (name, metrics[name], options.mode or natural) if name in metrics else None

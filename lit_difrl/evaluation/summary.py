@@ -14,6 +14,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lit_difrl.errors import UserError
+from lit_difrl.evaluation.journal import Finished
 from lit_difrl.evaluation.result import SetScore
 from lit_difrl.health import response_shape
 from lit_difrl.rewards.tally import Tally
@@ -24,7 +25,12 @@ if TYPE_CHECKING:
 
 HELD_OUT = ("loss", "perplexity", "preference_accuracy", "margin")
 """What an offline objective measures on a set's references."""
-_FIGURES = ("accuracy", "reward", "length", "tokens_per_round", "truncated", "empty", "repetitive")
+_OF_BEST_DECODING = ("accuracy", "tokens_per_forward")
+"""A set's own figures, each from the decoding that has the most of it."""
+_FIGURES = (
+    *("accuracy", "reward", "length", "truncated", "empty", "repetitive"),
+    *("tokens_per_round", "tokens_per_forward", "tokens_per_second"),
+)
 """Those of a set and decoding that can tell a better model from a worse."""
 
 
@@ -96,6 +102,17 @@ def summarise(samples: Sequence[Sample], samples_per_prompt: int) -> dict[str, f
     return {name: value for name, value in summary.items() if value is not None}
 
 
+def sampling_speed(own: Sequence[Finished], stream: Sequence[Finished]) -> dict[str, float]:
+    """One set's part of a decoding's time. The sets share its batches, so it goes by rounds."""
+    clocks = [response.clock for response in stream if response.clock is not None]
+    rounds, all_rounds = (sum(r.trajectory.round_count for r in part) for part in (own, stream))
+    if len(clocks) < len(stream) or not rounds:
+        return {}
+    seconds = max(clocks) * rounds / all_rounds
+    tokens = sum(response.trajectory.length for response in own)
+    return {"seconds": seconds, "tokens_per_second": tokens / seconds}
+
+
 def named_metrics(
     scores: Sequence[SetScore], held_out: Mapping[str, Mapping[str, float]]
 ) -> dict[str, float]:
@@ -106,12 +123,13 @@ def named_metrics(
         if score.model == "policy":
             prefix = f"eval/{score.set}/{score.decoding}"
             metrics |= {f"{prefix}/{name}": float(value) for name, value in score.summary.items()}
-            if "accuracy" in score.summary:
-                own = by_set[score.set]
-                own["accuracy"] = max(own.get("accuracy", 0.0), score.summary["accuracy"])
+            own = by_set[score.set]
+            for figure in _OF_BEST_DECODING:
+                if figure in score.summary:
+                    own[figure] = max(own.get(figure, 0.0), score.summary[figure])
     for name, figures in by_set.items():
         metrics |= {f"eval/{name}/{figure}": value for figure, value in figures.items()}
-    for figure in ("accuracy", *HELD_OUT):
+    for figure in (*_OF_BEST_DECODING, *HELD_OUT):
         if values := [figures[figure] for figures in by_set.values() if figure in figures]:
             metrics[f"eval/{figure}"] = fmean(values)
     return metrics
@@ -121,7 +139,7 @@ def check_monitor(
     monitor: str, sets: Sequence[EvalSet], decodings: Collection[str], offline: bool
 ) -> None:
     """Refuse a name that no evaluation of these sets can give, before any training is lost."""
-    overall = ["accuracy", *(HELD_OUT if offline else ())]
+    overall = [*_OF_BEST_DECODING, *(HELD_OUT if offline else ())]
     names = [f"eval/{figure}" for figure in overall] if sets else []
     for eval_set in sets:
         count = eval_set.samples_per_prompt

@@ -23,9 +23,12 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _ALWAYS = {
     "tokens_per_round": ("tokens/round", ".2f"),
+    "tokens_per_forward": ("tokens/forward", ".2f"),
     "length": ("length", ".1f"),
     "truncated": ("cut off", ".0%"),
     "samples": ("samples", "d"),
+    "seconds": ("seconds", ".2f"),
+    "tokens_per_second": ("tokens/s", ".1f"),
 }
 _IF_ANY = {"ungraded": "ungraded", "grader_failures": "failures", "overlong": "overlong"}
 

@@ -1,6 +1,9 @@
 """How numbers are written for people."""
 
 SHARES = {"accuracy", "preference_accuracy", "truncated", "empty", "repetitive"}
+ACCEPTANCE = "train/acceptance/"
+"""With a depth after it."""
+FIRST_DRAFT = f"{ACCEPTANCE}1"
 
 
 def number(value: float) -> str:
@@ -11,7 +14,7 @@ def number(value: float) -> str:
 
 
 def is_share(name: str) -> bool:
-    return name.rpartition("/")[2] in SHARES
+    return name.rpartition("/")[2] in SHARES or name.startswith(ACCEPTANCE)
 
 
 def metric(name: str, value: float) -> str:

@@ -18,12 +18,17 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from lit_difrl.report.numbers import duration, number
+from lit_difrl.report.numbers import FIRST_DRAFT, duration, metric, number
 
 _SHOWN = {
     "train/loss": "loss",
     "rollout/reward": "reward",
     "rollout/tokens_per_round": "tokens/round",
+}
+_SHOWN_OF_A_DRAFTER = {
+    "train/loss": "loss",
+    FIRST_DRAFT: "acceptance",
+    "rollout/tokens_per_forward": "tokens/forward",
 }
 _PHASES = {
     "rollout": "sampling",
@@ -81,9 +86,8 @@ class Status:
         if metrics.get("train/updates") == 0:
             metrics.pop("train/loss", None)  # it is an earlier step's
             parts.append("no update")
-        parts += [
-            f"{label} {number(metrics[key])}" for key, label in _SHOWN.items() if key in metrics
-        ]
+        shown = _SHOWN_OF_A_DRAFTER if FIRST_DRAFT in metrics else _SHOWN
+        parts += [f"{shown[key]} {metric(key, metrics[key])}" for key in shown if key in metrics]
         if self.recent:
             seconds, tokens = self.recent[-1]
             parts.append(f"{number(tokens / seconds)} tokens/s")

@@ -144,3 +144,14 @@ class Lab:
 
 def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def untimed(value):
+    """Metrics, or a file's JSON, without the figures that differ from one attempt to the next."""
+    if isinstance(value, dict):
+        return {name: untimed(item) for name, item in value.items() if "second" not in name}
+    return list(map(untimed, value)) if isinstance(value, list) else value
+
+
+def write_lines(path, lines):
+    Path(path).write_text("".join(json.dumps(line) + "\n" for line in lines))

@@ -1,12 +1,16 @@
 """`validate` keeps its responses as they finish, and picks up after an interruption."""
 
+import json
+
 import pytest
 
 from lit_difrl.callbacks import Evaluation
 from lit_difrl.errors import Interrupted, UserError
+from lit_difrl.evaluation.journal import Journal
 from lit_difrl.policy import PolicyConfig
+from lit_difrl.ranks import Ranks
 from lit_difrl.sampling import Decoding, EngineConfig
-from tests.evaluation.helpers import SAMPLED, Interrupt, read_lines
+from tests.evaluation.helpers import SAMPLED, Interrupt, read_lines, untimed, write_lines
 from tests.tiny import tiny_model
 
 
@@ -42,8 +46,45 @@ def test_only_the_missing_responses_are_sampled_and_the_result_is_the_same(lab, 
     resumed = validate()
     assert resumed.module.work["sampled"] == whole.module.work["sampled"] - kept
     assert sorted(path.name for path in file.parent.iterdir()) == ["results.json", "samples.jsonl"]
-    for path in file.parent.iterdir():
-        assert path.read_text() == next(lab.folder.glob(f"whole/*/*/{path.name}")).read_text()
+    folders = file.parent, next(lab.folder.glob("whole/*/*"))
+    ours, theirs = (json.loads((folder / "results.json").read_text()) for folder in folders)
+    assert untimed(ours) == untimed(theirs)
+    assert len({(folder / "samples.jsonl").read_text() for folder in folders}) == 1
+
+
+def test_the_time_of_an_earlier_attempt_counts(lab, validate):
+    file = interrupted(validate, lab)
+    lines = read_lines(file)
+    assert 0 < lines[0]["clock"] < lines[1]["clock"] < lines[2]["clock"]
+    write_lines(file, [line | {"clock": 1e6 * n} for n, line in enumerate(lines, 1)])
+    (score,) = validate().results[0].scores
+    assert 3e6 < score.summary["seconds"] < 4e6
+    assert score.summary["tokens_per_second"] == score.summary["tokens"] / score.summary["seconds"]
+
+
+def test_a_journal_from_before_drafting_is_picked_up_and_claims_no_time(lab, validate):
+    whole = validate(default_root_dir=lab.folder / "whole")
+    file = interrupted(validate, lab)
+    lines = read_lines(file)
+    for line in lines:
+        del line["clock"], line["forwards"], line["trajectory"]["forwards"]
+    write_lines(file, lines)
+    settings = {
+        **{"max_new_tokens": 4, "temperature": 1.0, "unmasking": "static", "threshold": 0.9},
+        **{"entropy_bound": 0.5, "steps_per_block": 4, "top_k": None, "top_p": 1.0, "stop": []},
+        **{"block_size": 4, "shift": False, "dtype": "float32", "samples_per_prompt": 2, "seed": 0},
+    }
+    data, then = whole.module.data, Journal(lab.folder / "then")
+    rows = [("a", data.eval_sets[0].fingerprint, [0, 1, 2, 3])]
+    decided_by = [rows, data.max_prompt_tokens, [(("a", "sampled"), settings)]]
+    then.open(whole.module.policy, decided_by, Ranks())
+    assert then.folder.name == file.parent.name
+
+    resumed, kept = validate(), sum(line["tokens"] for line in lines)
+    assert resumed.module.work["sampled"] == whole.module.work["sampled"] - kept
+    (ours,), (theirs,) = resumed.results[0].scores, whole.results[0].scores
+    assert [s.trajectory.text for s in ours.samples] == [s.trajectory.text for s in theirs.samples]
+    assert theirs.summary.keys() - ours.summary.keys() == {"seconds", "tokens_per_second"}
 
 
 def test_other_weights_rows_or_settings_never_meet_those_responses(lab, validate):

@@ -10,7 +10,7 @@ from lit_difrl.callbacks import Evaluation
 from lit_difrl.data.encoding import encode_prompt
 from lit_difrl.objectives import DPO, SFT
 from lit_difrl.policy import Lora, PolicyConfig
-from tests.evaluation.helpers import SaveAt
+from tests.evaluation.helpers import SaveAt, untimed
 from tests.tiny import TURN_END
 
 PAIRS = [{"chosen": "aaaa", "rejected": "bbbbb"}] * 4
@@ -75,7 +75,7 @@ def test_validate_compares_a_checkpoint_with_the_starting_model(lab, caplog, cap
         Evaluation(False), SaveAt(2, path), model={"objective": DPO()}, data=data, max_steps=2
     )
     again = lab.validate(Evaluation(), model={"objective": DPO()}, data=data, ckpt_path=path)
-    assert again.results[0].metrics == run.results[0].metrics
+    assert untimed(again.results[0].metrics) == untimed(run.results[0].metrics)
     assert "preference_accuracy" in capsys.readouterr().out
     assert len(list(lab.folder.glob("run/validate/*/reference_samples.jsonl"))) == 1
 

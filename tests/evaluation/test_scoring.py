@@ -53,6 +53,7 @@ def test_every_set_under_every_decoding(lab):
     assert (metrics["eval/short/slow/length"], metrics["eval/chat/slow/length"]) == (2, 8)
     assert metrics["eval/chat/slow/tokens_per_round"] == 1
     assert metrics["eval/chat/fast/tokens_per_round"] > 2
+    assert 0 < sum(s.summary["seconds"] for s in result.scores) < run.values("time/evaluate")[0]
     settings = result.scores[3].settings
     assert [settings[n] for n in ("max_new_tokens", "threshold", "block_size")] == [2, 0, 4]
 
@@ -76,6 +77,8 @@ def test_several_samples_a_prompt(lab):
     assert sampled.summary["pass@3"] == pytest.approx(fmean(map(any, groups)))
     assert sampled.summary["avg@3"] < sampled.summary["pass@2"] < sampled.summary["pass@3"]
     assert greedy.summary["pass@3"] == pytest.approx(greedy.summary["avg@3"])
+    speed, seconds = greedy.summary["tokens_per_second"], greedy.summary["seconds"]
+    assert speed * seconds == pytest.approx(greedy.summary["tokens"] / 3)  # those really sampled
     assert [sample.index for sample in greedy.samples] == [0, 1, 2] * 6
 
 

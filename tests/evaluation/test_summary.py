@@ -1,6 +1,7 @@
 """An evaluation's figures, against values worked out by hand."""
 
 import json
+from dataclasses import replace
 from itertools import combinations
 from statistics import fmean, stdev
 
@@ -9,9 +10,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from lit_difrl.evaluation import EvaluationResult, SetScore
+from lit_difrl.evaluation.journal import Finished
 from lit_difrl.evaluation.records import json_line, sample_record, token_texts
 from lit_difrl.evaluation.stages import StageMatrix
-from lit_difrl.evaluation.summary import named_metrics, summarise
+from lit_difrl.evaluation.summary import named_metrics, sampling_speed, summarise
 from lit_difrl.types import Grade, Row, Sample, Trajectory
 from tests.tiny import tiny_tokenizer
 
@@ -32,6 +34,23 @@ def test_accuracy_leaves_out_partial_credit_ungraded_rows_and_grader_failures():
     assert summary["reward"] == 0.625
     assert [summary[name] for name in ("samples", "ungraded", "grader_failures")] == [7, 2, 1]
     assert (summary["length"], summary["tokens_per_round"]) == (4, 2)
+
+
+def test_tokens_a_forward_is_a_ratio_of_sums_over_the_responses_that_have_a_count():
+    made = [replace(FOUR_TOKENS, length=n, forwards=f) for n, f in ((4, 2), (2, 3), (5, 0))]
+    samples = [sample(slot, RIGHT, trajectory=one) for slot, one in enumerate(made)]
+    assert summarise(samples, 1)["tokens_per_forward"] == 6 / 5
+    assert "tokens_per_forward" not in summarise(samples[2:], 1)
+    assert sample_record(samples[1], tiny_tokenizer())["forwards"] == 3
+
+
+def test_the_sets_of_a_decoding_share_its_latest_clock_by_their_rounds():
+    slow = Finished(replace(FOUR_TOKENS, rounds=[0, 1, 2, 3]), 12.0)
+    fast, overlong = Finished(FOUR_TOKENS, 5.0), Finished(replace(FOUR_TOKENS, length=0), 0.1)
+    stream = [overlong, slow, fast]
+    assert sampling_speed([slow], stream) == {"seconds": 8, "tokens_per_second": 0.5}
+    assert sampling_speed([fast], stream) == {"seconds": 4, "tokens_per_second": 1}
+    assert sampling_speed([overlong], stream) == {}
 
 
 def test_a_set_that_cannot_be_graded_has_no_accuracy():
@@ -67,17 +86,18 @@ def test_overall_accuracy_is_the_mean_of_each_sets_best_decoding():
     scores = [
         SetScore(name, decoding, {}, model, summary, [])
         for name, decoding, model, summary in [
-            ("a", "slow", "policy", {"accuracy": 0.8}),
-            ("a", "fast", "policy", {"accuracy": 0.6}),
+            ("a", "slow", "policy", {"accuracy": 0.8, "tokens_per_forward": 1.0}),
+            ("a", "fast", "policy", {"accuracy": 0.6, "tokens_per_forward": 3.0}),
             ("b", "slow", "policy", {"accuracy": 0.1}),
             ("b", "fast", "policy", {"accuracy": 0.2}),
             ("b", "fast", "reference", {"accuracy": 1.0}),
-            ("chat", "slow", "policy", {"length": 3}),
+            ("chat", "slow", "policy", {"tokens_per_forward": 2.0}),
         ]
     ]
     metrics = named_metrics(scores, {"a": {"loss": 2.0}, "b": {}, "chat": {"loss": 1.0}})
     assert (metrics["eval/accuracy"], metrics["eval/loss"]) == (0.5, 1.5)
     assert (metrics["eval/a/accuracy"], metrics["eval/b/fast/accuracy"]) == (0.8, 0.2)
+    assert (metrics["eval/a/tokens_per_forward"], metrics["eval/tokens_per_forward"]) == (3, 2.5)
 
 
 def test_forgetting_is_the_fall_from_a_sets_best(capsys):

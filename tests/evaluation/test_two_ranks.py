@@ -5,7 +5,7 @@ import pytest
 from lit_difrl.callbacks import Cost, Evaluation, StepCallback
 from lit_difrl.errors import Interrupted
 from lit_difrl.sampling import EngineConfig
-from tests.evaluation.helpers import SAMPLED, Interrupt, Lab, read_lines
+from tests.evaluation.helpers import SAMPLED, Interrupt, Lab, read_lines, write_lines
 from tests.scale.cluster import on_ranks
 
 TWO = {"devices": 2, "strategy": "ddp"}
@@ -26,7 +26,7 @@ def fit(model, folder, data, limits):
 def validate(model, folder, data, limits, *callbacks):
     settings = {"evaluation": {"sampled": SAMPLED}, "engine": EngineConfig(max_active=1)}
     run = Lab(model, folder).validate(Evaluation(), *callbacks, model=settings, data=data, **limits)
-    return run.module.work["sampled"]
+    return run.module.work["sampled"], run.module.metrics["eval/a/sampled/seconds"]
 
 
 def test_no_row_counts_twice_costs_add_up_and_one_rank_stops_both(lab):
@@ -44,13 +44,16 @@ def test_no_row_counts_twice_costs_add_up_and_one_rank_stops_both(lab):
 
 def test_two_ranks_finish_the_validate_that_one_process_began(lab):
     data = {"eval": {"a": lab.source(7, "even_bytes")}}
-    whole = validate(lab.model, lab.folder / "whole", data, {})
+    whole, _ = validate(lab.model, lab.folder / "whole", data, {})
     with pytest.raises(Interrupted):
         validate(lab.model, lab.folder, data, {}, Interrupt())
     (file,) = lab.folder.glob("run/validate/*/*")
     kept = sum(line["tokens"] for line in read_lines(file))
+    write_lines(file, [line | {"clock": 1e6} for line in read_lines(file)])
 
-    assert sum(on_ranks(validate, lab.model, lab.folder, data, TWO)) == whole - kept
+    tokens, seconds = zip(*on_ranks(validate, lab.model, lab.folder, data, TWO), strict=True)
+    assert sum(tokens) == whole - kept
+    assert 1e6 < seconds[0] == seconds[1] < 2e6  # The earlier attempt counts once.
     expected = next(lab.folder.glob("whole/run/validate/*/samples.jsonl"))
     assert read_lines(file.with_name("samples.jsonl")) == read_lines(expected)
     assert not list(file.parent.glob("unfinished-*"))

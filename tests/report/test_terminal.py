@@ -34,7 +34,7 @@ def test_fit_shows_its_progress_live_and_leaves_only_what_is_worth_keeping(tmp_p
     frame = r"updating .* step 1/2  \w+, \w+ left *\r\nepoch 0.40   loss \S+ .* tokens/s"
     assert re.search(frame, ever_shown()) and cursor_is_visible()
     lines = left_on_screen().split("\n")
-    assert "A warning in mid-step." in lines and "tokens/s" not in left_on_screen()
+    assert "A warning in mid-step." in lines and "epoch 0." not in left_on_screen()
     assert [line.split(" | ")[0] for line in lines if line.startswith("step")] == [
         "step 0 evaluation",
         "step 2 evaluation",
@@ -47,4 +47,6 @@ def test_tables_and_long_paths_printed_above_the_live_display_stay_whole(tmp_pat
     with terminal():
         main(["validate", "--config", str(run.config)])
     assert cursor_is_visible()
-    assert left_on_screen().split() == run.validate().split()
+    timed = r"[\d.]+ +[\d.]+ *$"  # A row ends with its seconds and tokens/s.
+    shown, plain = (re.sub(timed, "", t, flags=re.M) for t in (left_on_screen(), run.validate()))
+    assert shown.split() == plain.split()
