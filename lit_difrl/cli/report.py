@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lit_difrl.errors import UserError
 from lit_difrl.report.commands import short_path
+from lit_difrl.report.files import METRICS, RESULTS
 from lit_difrl.report.page import is_report, write_report
 from lit_difrl.report.text import printable
 
@@ -17,15 +18,22 @@ def main(argv: list[str]) -> None:
         prog="lit-difrl report",
         description="Write one page of charts and samples. A run may still be going.",
     )
-    parser.add_argument("runs", metavar="RUN", nargs="+", type=Path, help="A run folder.")
+    parser.add_argument(
+        "runs",
+        metavar="RUN",
+        nargs="+",
+        type=Path,
+        help="A run folder, one that `validate` wrote, or one that holds several of the latter.",
+    )
     parser.add_argument(
         "--out",
         type=Path,
         help="The page to write. By default RUN/report.html, or ./report.html for several runs.",
     )
     args = parser.parse_args(argv)
-    folders = [_run_folder(given.expanduser()) for given in args.runs]
-    usual = (folders[0] if len(folders) == 1 else Path()) / "report.html"
+    given = [folder.expanduser() for folder in args.runs]
+    folders = [found for folder in given for found in _folders(folder)]
+    usual = (given[0] if len(given) == 1 else Path()) / "report.html"
     page = (args.out or usual).expanduser()
     if page.exists() and not is_report(page):
         raise UserError(f"{page} exists, and is not a lit-difrl report. Choose a name with --out.")
@@ -36,14 +44,21 @@ def main(argv: list[str]) -> None:
     print(printable(short_path(page)))
 
 
-def _run_folder(folder: Path) -> Path:
-    if (folder / "metrics.csv").is_file():
-        return folder
+def _folders(folder: Path) -> list[Path]:
+    """The run or validation that `folder` is, or the validations that are all it holds."""
+    if (folder / METRICS).is_file() or (folder / RESULTS).is_file():
+        return [folder]
     if not folder.exists():
         raise UserError(f"The run folder {folder} does not exist.")
-    near = [*sorted(folder.glob("*/metrics.csv"))[-3:], folder.parent / "metrics.csv"]
-    runs = [str(path.parent) for path in near if path.is_file()]
-    fix = (
-        f"Did you mean {' or '.join(runs)}?" if runs else "Give a folder that `fit` has logged to."
-    )
-    raise UserError(f"{folder} is not a run: there is no metrics.csv in it. {fix}")
+    runs = sorted(folder.glob(f"*/{METRICS}"))[-3:]
+    scored = sorted([*folder.glob(f"*/{RESULTS}"), *folder.glob(f"validate/*/{RESULTS}")])
+    if scored and not runs:
+        return [path.parent for path in scored]
+    near = [str(path.parent) for path in (*runs, folder.parent / METRICS) if path.is_file()]
+    near += sorted({str(path.parents[1]) for path in scored} - {str(folder)})
+    unfinished = (f"{inside}unfinished-*.jsonl" for inside in ("", "*/", "validate/*/"))
+    if not runs and any(any(folder.glob(pattern)) for pattern in unfinished):
+        raise UserError(f"The `validate` in {folder} has not finished. Run it again to go on.")
+    fix = "Give a folder that `fit` or `validate` wrote."
+    fix = f"Did you mean {' or '.join(near)}?" if near else fix
+    raise UserError(f"{folder} is not a run: there is no {METRICS} or {RESULTS} in it. {fix}")

@@ -9,7 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lit_difrl.report.files import samples_paths
+from lit_difrl.report.files import is_validation, samples_paths
 from lit_difrl.report.text import printable
 
 T = TypeVar("T")
@@ -27,12 +27,20 @@ MOST_CHARACTERS = 2000
 def read_excerpts(folder: Path) -> dict[str, dict[int, list[Excerpt]]]:
     """By set and decoding, and then by step."""
     groups: dict[str, dict[int, list[Excerpt]]] = defaultdict(dict)
-    for paths in (samples_paths(folder, "eval"), samples_paths(folder, "rollout")):
+    for paths in _files(folder):
         for step in spread(list(paths), MOST_STEPS):
             status = paths[step].stat()
             for name, excerpts in _read(paths[step], status.st_mtime_ns, status.st_size).items():
                 groups[name][step] = excerpts
     return groups
+
+
+def _files(folder: Path) -> list[dict[int, Path]]:
+    """Of each kind, by step."""
+    if is_validation(folder):
+        paths = (folder / "samples.jsonl", folder / "reference_samples.jsonl")
+        return [{0: path} for path in paths if path.is_file()]
+    return [samples_paths(folder, "eval"), samples_paths(folder, "rollout")]
 
 
 def spread(items: Sequence[T], most: int) -> list[T]:
@@ -78,6 +86,7 @@ def _excerpt(line: dict[str, Any]) -> Excerpt:
         "rounds": line["rounds"][:MOST_TOKENS],
         "length": line["tokens"],
         "round_count": line["round_count"],
+        "forwards": line.get("forwards", 0),
         "block_size": size,
         "offset": line["prompt_tokens"] % size,
     }

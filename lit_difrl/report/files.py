@@ -9,7 +9,13 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+from lit_difrl.errors import UserError
+
+METRICS, RESULTS = "metrics.csv", "results.json"
+"""What marks the folder of a `fit`, and that of a `validate`."""
+READS_RESULTS = 1
 
 Points = list[tuple[float, float]]
 SampleKind = Literal["eval", "rollout"]
@@ -18,9 +24,9 @@ SampleKind = Literal["eval", "rollout"]
 def read_metrics(folder: Path) -> dict[str, Points]:
     """Each metric's finite values by step. A row that is still being written is left out."""
     found: dict[str, dict[float, float]] = {}
-    if not (folder / "metrics.csv").is_file():
+    if not (folder / METRICS).is_file():
         return {}
-    with (folder / "metrics.csv").open(encoding="utf-8-sig", errors="replace", newline="") as file:
+    with (folder / METRICS).open(encoding="utf-8-sig", errors="replace", newline="") as file:
         for row in csv.DictReader(file):
             step = _number(row.pop("step", None))
             if step is None or None in row or None in row.values():
@@ -29,6 +35,23 @@ def read_metrics(folder: Path) -> dict[str, Points]:
                 if cell and (value := _number(cell)) is not None:
                     found.setdefault(name, {})[step] = value
     return {name: sorted(values.items()) for name, values in found.items()}
+
+
+def is_validation(folder: Path) -> bool:
+    return (folder / RESULTS).is_file() and not (folder / METRICS).is_file()
+
+
+def read_results(folder: Path) -> tuple[str, dict[str, Points]]:
+    """The model that `validate` scored, and its finite metrics as those of a step 0."""
+    path = folder / RESULTS
+    try:
+        saved: Any = json.loads(path.read_bytes())
+        if saved["version"] > READS_RESULTS:
+            raise UserError(f"{path} is from a newer lit-difrl. Upgrade to read it.")
+        values = {name: float(value) for name, value in saved["metrics"].items()}
+        return str(saved["model"]), {n: [(0, v)] for n, v in values.items() if math.isfinite(v)}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{path} is damaged, or `validate` did not write it: {error!r}") from None
 
 
 def best_point(points: Points, mode: str) -> tuple[float, float]:

@@ -20,10 +20,14 @@ _ASSETS = Path(__file__).with_name("assets")
 
 
 def write_report(folders: list[Path], page: Path) -> None:
-    """One run, or several side by side."""
+    """One folder of `fit` or `validate`, or several side by side."""
     runs = read_runs(folders)
     samples = [
-        {"name": f"{run.name}: {name}" if len(runs) > 1 else name, "steps": list(steps.items())}
+        {
+            "name": f"{run.name}: {name}" if len(runs) > 1 else name,
+            "steps": list(steps.items()),
+            "trained": run.trained,
+        }
         for run in runs
         for name, steps in read_excerpts(run.folder).items()
     ]

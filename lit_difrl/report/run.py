@@ -1,15 +1,16 @@
-"""A run folder, as the report sees it."""
+"""The folder of a `fit` or a `validate`, as the report sees it."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from lit_difrl.report.files import Points, read_metrics
+from lit_difrl.report.files import Points, is_validation, read_metrics, read_results
+from lit_difrl.report.numbers import FIRST_DRAFT
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,12 @@ class Run:
     metrics: dict[str, Points]
     description: str
     """The model and objective, from config.yaml. Nothing else of it goes into the page."""
+    trained: bool = True
+    """False for a `validate`, whose scores have no step."""
+
+    @property
+    def trains_a_drafter(self) -> bool:
+        return FIRST_DRAFT in self.metrics
 
     @property
     def last_step(self) -> int:
@@ -31,20 +38,39 @@ class Run:
         found = (p for p in split if len(p) == 4 and p[0] == "eval" and p[3] == "tokens_per_round")
         return [(parts[1], parts[2]) for parts in found]
 
+    def curve(self, name: str) -> Points:
+        return self.metrics.get(name, []) if self.trained else []
+
     def latest(self, name: str) -> float | None:
         return self.metrics[name][-1][1] if name in self.metrics else None
 
 
 def read_runs(folders: list[Path]) -> list[Run]:
     """Each is named by as much of its path's end as tells it from the others."""
-    paths = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))
-    depth = 1
+    runs = list(map(_read, dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders)))
+    paths, depth = {Path(run.name) for run in runs}, 1
     while len({path.parts[-depth:] for path in paths}) < len(paths):
         depth += 1
+    # A model's last part alone, such as `best`, says too little.
+    ends = [str(Path(*Path(r.name).parts[-max(depth, 1 if r.trained else 2) :])) for r in runs]
     return [
-        Run(str(Path(*path.parts[-depth:])), path, read_metrics(path), _describe(path))
-        for path in paths
+        replace(run, name=end if ends.count(end) == 1 else f"{end} ({_tag(run, runs)})")
+        for run, end in zip(runs, ends, strict=True)
     ]
+
+
+def _read(folder: Path) -> Run:
+    """Named by its whole path, or by its model's, since a `validate` folder's name is a hash."""
+    if is_validation(folder):
+        model, metrics = read_results(folder)
+        return Run(model, folder, metrics, f"validate · {model}", trained=False)
+    return Run(str(folder), folder, read_metrics(folder), _describe(folder))
+
+
+def _tag(run: Run, runs: list[Run]) -> str:
+    """What tells two scorings of one model apart."""
+    alike = sum(other.folder.name == run.folder.name for other in runs)
+    return run.folder.name if alike == 1 else str(run.folder)
 
 
 def _describe(folder: Path) -> str:

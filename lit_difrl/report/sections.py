@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from lit_difrl.report.charts import Chart, Series, thinned
 from lit_difrl.report.files import Points
-from lit_difrl.report.numbers import is_share
+from lit_difrl.report.numbers import ACCEPTANCE, is_share
 from lit_difrl.report.run import Run
 
 PHASES = {"time/rollout": "sampling", "time/grade": "grading", "time/update": "updating"}
@@ -20,6 +20,7 @@ _TRAINING = {
     "Reward": ["rollout/reward"],
     "Response length, in tokens": ["rollout/length"],
     "Tokens a round": ["rollout/tokens_per_round"],
+    "Tokens a forward": ["rollout/tokens_per_forward"],
     "Gradient norm": ["train/grad_norm"],
     "Signs of a collapse": ["rollout/truncated", "rollout/empty", "rollout/repetitive"],
 }
@@ -28,10 +29,14 @@ _SCHEDULES = {
     "Length limit, in tokens": ["rollout/max_new_tokens"],
     "Unmasking threshold": ["rollout/threshold"],
 }
+_SAME_FOR_ANY_DRAFTER = ("rollout/reward", "rollout/tokens_per_round", "rollout/threshold")
+"""They say nothing of a drafter, or nothing that tokens a forward do not."""
 
 
 def sections(runs: list[Run]) -> dict[str, list[Chart]]:
-    names = sorted({name for run in runs for name in run.metrics})
+    trained = [run for run in runs if run.trained]
+    drafters = bool(trained) and all(run.trains_a_drafter for run in trained)
+    names = sorted({name for run in trained for name in run.metrics})
     repeats = {n for n in names if n.startswith("schedule/") and _repeats_a_chart(runs, n)}
     names = [name for name in names if name not in repeats]
     scheduled = {n.partition("/")[2]: [n] for n in names if n.startswith("schedule/")}
@@ -41,7 +46,16 @@ def sections(runs: list[Run]) -> dict[str, list[Chart]]:
         "schedules": _SCHEDULES | scheduled,
         "time": {"Seconds a step": list(PHASES), "Seconds an evaluation": ["time/evaluate"]},
     }
+    if drafters:
+        tables = {
+            section: {
+                t: group for t, group in table.items() if group[0] not in _SAME_FOR_ANY_DRAFTER
+            }
+            for section, table in tables.items()
+        }
+    depths = sorted((n for n in names if n.startswith(ACCEPTANCE)), key=lambda n: (len(n), n))
     shown = {name for table in tables.values() for group in table.values() for name in group}
+    shown |= {*depths, "eval/tokens_per_forward"}
     # The many figures of each set and decoding are in a table, and would bury the others.
     rest = [n for n in names if n not in shown and not (n.startswith("eval/") and n.count("/") > 2)]
     tables["others"] = {name: [name] for name in rest}
@@ -49,14 +63,19 @@ def sections(runs: list[Run]) -> dict[str, list[Chart]]:
         section: [_by_step(runs, title, group) for title, group in table.items()]
         for section, table in tables.items()
     }
-    charts["evaluation"] = [*_accuracy(runs), _trade_off(runs), *charts.pop("held_out")]
+    speed, trade_off = _speed(runs), _trade_off(runs)
+    acceptance = [_acceptance(runs, depths)]
+    # A drafter leaves the responses as they were, so its accuracy is a flat line.
+    first = [speed, *acceptance, trade_off] if drafters else [*_accuracy(runs), trade_off, speed]
+    charts["evaluation"] = [*first, *charts.pop("held_out")]
+    charts["training"] += [] if drafters else acceptance
     charts["time"].insert(1, _sampling_speed(runs))
     return {section: [c for c in found if c.series] for section, found in charts.items()}
 
 
 def cost_metric(runs: list[Run]) -> tuple[str, str]:
     """GPU hours, or device hours where a run used no GPU."""
-    if all(run.latest("cost/gpu_hours") for run in runs):
+    if all(run.latest("cost/gpu_hours") for run in runs if run.trained):
         return "cost/gpu_hours", "GPU hour"
     return "cost/device_hours", "device hour"
 
@@ -75,21 +94,43 @@ def _by_step(runs: list[Run], title: str, names: list[str]) -> Chart:
         (run, labels[name] * (len(names) > 1), thinned(points, keep_peaks="grad_norm" in name))
         for run in runs
         for name in names
-        if (points := run.metrics.get(name))
+        if (points := run.curve(name))
     ]
     caption = ", ".join(names) * (names != [title])
     return Chart(title, _series(runs, lines), percent=is_share(names[0]), caption=caption)
 
 
-def _accuracy(runs: list[Run]) -> list[Chart]:
-    curves = [(run, "", run.metrics.get("eval/accuracy", [])) for run in runs]
+def _evaluated(runs: list[Run], figure: str) -> tuple[list[tuple[Run, str, Points]], str]:
+    """The figure's curves by step, and a caption that says what they are."""
+    curves = [(run, "", run.curve(f"eval/{figure}")) for run in runs]
     caption = "The mean over sets of each one's best decoding"
     if len(runs) == 1:
         run, caption = runs[0], "Each set under each decoding"
         curves = [
-            (run, f"{name} / {decoding}", run.metrics.get(f"eval/{name}/{decoding}/accuracy", []))
+            (run, f"{name} / {decoding}", run.curve(f"eval/{name}/{decoding}/{figure}"))
             for name, decoding in run.decodings
         ] or curves
+    return curves, caption
+
+
+def _speed(runs: list[Run]) -> Chart:
+    curves, caption = _evaluated(runs, "tokens_per_forward")
+    return Chart("Tokens a forward by step", _series(runs, curves), caption=caption)
+
+
+def _acceptance(runs: list[Run], names: list[str]) -> Chart:
+    lines = [
+        (run, f"depth {name.removeprefix(ACCEPTANCE)}", thinned(points))
+        for run in runs
+        for name in names
+        if (points := run.curve(name))
+    ]
+    caption = "The share of drafts that are right, on training responses"
+    return Chart("Acceptance by depth", _series(runs, lines), percent=True, caption=caption)
+
+
+def _accuracy(runs: list[Run]) -> list[Chart]:
+    curves, caption = _evaluated(runs, "accuracy")
     cost, unit = cost_metric(runs)
     by_cost = [
         (run, label, _against(points, run.metrics.get(cost))) for run, label, points in curves
@@ -102,24 +143,28 @@ def _accuracy(runs: list[Run]) -> list[Chart]:
 
 
 def _trade_off(runs: list[Run]) -> Chart:
+    # Older folders have no count of forwards, and one axis cannot mix the two units.
+    counted = all(run.latest("eval/tokens_per_forward") for run in runs if run.decodings)
+    unit = "forward" if counted else "round"
     by_set: dict[tuple[int, str], list[tuple[float, float, str]]] = {}
     for place, run in enumerate(runs):
         for name, decoding in run.decodings:
-            speed = run.latest(f"eval/{name}/{decoding}/tokens_per_round")
+            speed = run.latest(f"eval/{name}/{decoding}/tokens_per_{unit}")
             accuracy = run.latest(f"eval/{name}/{decoding}/accuracy")
             if speed is not None and accuracy is not None:
                 by_set.setdefault((place, name), []).append((speed, accuracy, decoding))
+    own_colours = len({place for place, _ in by_set}) == len(by_set)
     series = [
         Series(
             _label(runs, runs[place], name),
             [(speed, accuracy) for speed, accuracy, _ in sorted(found)],
-            style,
+            place if own_colours else style,
             tuple(decoding for *_, decoding in sorted(found)),
         )
         for style, ((place, name), found) in enumerate(by_set.items())
     ]
     caption = "A point for each decoding, at the last evaluation"
-    return Chart("Accuracy against speed", series, "tokens a round", True, caption)
+    return Chart("Accuracy against speed", series, f"tokens a {unit}", True, caption)
 
 
 def _sampling_speed(runs: list[Run]) -> Chart:

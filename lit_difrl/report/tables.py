@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from statistics import fmean
 
 from lit_difrl.report.files import best_point
-from lit_difrl.report.numbers import duration, metric, number
+from lit_difrl.report.numbers import FIRST_DRAFT, duration, metric, number
 from lit_difrl.report.run import Run
 from lit_difrl.report.sections import PHASES, cost_metric
 
@@ -13,27 +14,34 @@ SCORE_COLUMNS = {
     "accuracy": "Accuracy",
     "standard_error": "Standard error",
     "tokens_per_round": "Tokens a round",
+    "tokens_per_forward": "Tokens a forward",
     "length": "Length",
     "truncated": "Truncated",
     "samples": "Samples",
+    "seconds": "Seconds",
+    "tokens_per_second": "Tokens/s",
 }
 
 
 def headlines(run: Run) -> list[tuple[str, str, str]]:
     """Each has a label, a figure and a remark."""
+    accuracy = ("eval/accuracy", "accuracy", "max")
+    speed = ("eval/tokens_per_forward", "tokens a forward", "max")
+    figures = [accuracy, ("eval/loss", "held-out loss", "min"), (*speed[:2], None)]
+    if run.trains_a_drafter:
+        figures = [speed, (FIRST_DRAFT, "acceptance at depth 1", None), accuracy]
     tiles = []
-    for name, label, mode in (
-        ("eval/accuracy", "accuracy", "max"),
-        ("eval/loss", "held-out loss", "min"),
-    ):
+    for name, label, mode in figures:
         if points := run.metrics.get(name):
             (first, before), (last, after) = points[0], points[-1]
-            step, best = best_point(points, mode)
+            step, best = best_point(points, mode) if mode else points[-1]
             change = f"{metric(name, before)} → " * (first != last) + metric(name, after)
             steps = f"step {first:.0f} to {last:.0f}" if first != last else f"at step {last:.0f}"
-            tiles.append((label.capitalize(), change, steps))
+            tiles.append((label.capitalize(), change, steps * run.trained))
             if step != last:
                 tiles.append((f"Best {label}", metric(name, best), f"at step {step:.0f}"))
+    if not run.trained:
+        return tiles
     epochs = run.latest("train/epoch")
     tiles.append(("Steps", number(run.last_step), f"{number(epochs)} epochs" if epochs else ""))
     name, unit = cost_metric([run])
@@ -44,8 +52,18 @@ def headlines(run: Run) -> list[tuple[str, str, str]]:
     return tiles
 
 
-def scores(run: Run) -> list[list[str]]:
-    """A row for each set and decoding, with `SCORE_COLUMNS` after their names."""
+def score_columns(runs: list[Run]) -> dict[str, str]:
+    """Those of `SCORE_COLUMNS` that would not be empty."""
+    rows = [(run, f"eval/{name}/{decoding}") for run in runs for name, decoding in run.decodings]
+    return {
+        column: heading
+        for column, heading in SCORE_COLUMNS.items()
+        if any(f"{prefix}/{column}" in run.metrics for run, prefix in rows)
+    }
+
+
+def scores(run: Run, columns: Collection[str] = SCORE_COLUMNS) -> list[list[str]]:
+    """A row for each set and decoding, with `columns` after their names."""
 
     def cell(name: str) -> str:
         if (value := run.latest(name)) is None:
@@ -53,7 +71,7 @@ def scores(run: Run) -> list[list[str]]:
         return f"{value:.1%}" if name.endswith("/standard_error") else metric(name, value)
 
     return [
-        [name, decoding, *(cell(f"eval/{name}/{decoding}/{column}") for column in SCORE_COLUMNS)]
+        [name, decoding, *(cell(f"eval/{name}/{decoding}/{column}") for column in columns)]
         for name, decoding in run.decodings
     ]
 

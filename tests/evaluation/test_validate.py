@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.evaluation.helpers import GRADERS, read_lines
+from tests.evaluation.helpers import GRADERS, read_lines, untimed
 from tests.runs import Run, lit_difrl
 
 GRADER = f"{GRADERS}.even_bytes"
@@ -60,14 +60,17 @@ def test_best_scores_as_it_did_in_the_run_and_the_run_is_untouched(trained):
     best = json.loads((trained.folder / "best" / "best.json").read_text())
     (row,) = [row for row in trained.rows() if row["step"] == best["step"]]
     assert saved["metrics"]["eval/accuracy"] == best["accuracy"] > 0
-    assert saved["metrics"] == pytest.approx({n: v for n, v in row.items() if n[:5] == "eval/"})
+    logged = {name: value for name, value in row.items() if name.startswith("eval/")}
+    assert saved["metrics"].keys() == logged.keys()
+    assert untimed(saved["metrics"]) == pytest.approx(untimed(logged))
     assert own_files(trained.folder) == before
 
     lines = [" ".join(line.split()) for line in output.splitlines()]
     assert len(saved["scores"]) == 4
     for score in saved["scores"]:
         figures = "{set} {decoding} {accuracy:.3f} ± {standard_error:.3f}".format_map(score)
-        assert any(line.startswith(figures) for line in lines), output
+        (line,) = [line for line in lines if line.startswith(figures)]
+        assert line.endswith("{seconds:.2f} {tokens_per_second:.1f}".format_map(score))
     assert sum(line.startswith("science ") for line in lines) == 2
     assert "pass@2" in output
 
@@ -85,6 +88,13 @@ def test_score_regrades_a_checkpoints_rows_to_the_same_figures(trained):
         assert [again[n] for n in ("accuracy", "standard_error", "rows")] == pytest.approx(
             [score[n] for n in ("accuracy", "standard_error", "samples")]
         )
+
+
+def test_report_shows_what_validate_wrote(trained, tmp_path):
+    saved, _ = results(trained.validate("--trainer.default_root_dir", tmp_path))
+    assert lit_difrl("report", tmp_path) == (0, f"{tmp_path / 'report.html'}\n")
+    page = (tmp_path / "report.html").read_text()
+    assert f"{saved['metrics']['eval/accuracy']:.1%}" in page and "mixed / sampled" in page
 
 
 def test_the_threshold_sweep(trained):

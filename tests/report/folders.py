@@ -1,6 +1,8 @@
 """Run folders with chosen contents. Their sample lines come from the code that a run uses."""
 
 import csv
+import json
+from dataclasses import replace
 from functools import cache
 
 from lit_difrl.evaluation import SetScore
@@ -31,9 +33,15 @@ def sample(response, rounds=None, prompt="Who?", correct=True, answer="Lee", pro
     return Sample(row, 0, 0, trajectory, Grade(float(correct), correct, answer))
 
 
-def write_samples(folder, step, by_decoding, set_name="lookup"):
+def drafted(*parts):
+    """An ungraded response, with a forward for each part."""
+    made = sample("".join(parts), [n for n, part in enumerate(parts) for _ in part], answer=None)
+    return replace(made, trajectory=replace(made.trajectory, forwards=len(parts)), grade=Grade())
+
+
+def write_samples(folder, step, by_decoding, set_name="lookup", block_size=4):
     scores = [
-        SetScore(set_name, decoding, {"block_size": 4}, "policy", {}, samples)
+        SetScore(set_name, decoding, {"block_size": block_size}, "policy", {}, samples)
         for decoding, samples in by_decoding.items()
     ]
     lines = [json_line(line) for score in scores for line in score_records(score, tokenizer())]
@@ -71,4 +79,31 @@ def finished_run(folder, accuracies=(0.0, 0.9, 0.8), gpus=8):
         "fast": [sample("wxyz", [0, 0, 0, 0])],
     }
     write_samples(folder, 4, last)
+    return folder
+
+
+def drafter_run(folder):
+    """Four steps on rows with no answers, evaluated at 0, 2 and 4."""
+    steps, speed = range(1, 5), {0: 1.0, 2: 1.8, 4: 1.7}
+    metrics = {
+        "train/loss": {step: 8 / step for step in steps},
+        **{f"train/acceptance/{n}": {s: s / 10 / n for s in steps} for n in (1, 2, 10)},
+        "rollout/tokens_per_round": dict.fromkeys(steps, 1.5),
+        "rollout/tokens_per_forward": dict.fromkeys(steps, 1.5),
+        "eval/tokens_per_forward": speed,
+        "eval/chat/greedy/tokens_per_round": speed,
+        "eval/chat/greedy/tokens_per_forward": speed,
+    }
+    write_samples(folder, 4, {"greedy": [drafted("a", "bc", "de", "fghij")]}, "chat", block_size=1)
+    return write_metrics(folder, metrics)
+
+
+def validation(folder, model, accuracy=0.5, speed=2.0):
+    figures = {"accuracy": accuracy, "tokens_per_round": 3.0, "tokens_per_forward": speed}
+    metrics = {f"eval/lookup/greedy/{name}": value for name, value in figures.items()}
+    metrics |= {"eval/accuracy": accuracy, "eval/tokens_per_forward": speed}
+    write_samples(folder, 0, {"greedy": [sample("scored")]})
+    samples_path(folder, "eval", 0).rename(folder / "samples.jsonl")
+    saved = {"version": 1, "model": model, "metrics": metrics}
+    (folder / "results.json").write_text(json.dumps(saved))
     return folder

@@ -14,7 +14,7 @@ from lit_difrl.errors import UserError
 from lit_difrl.report import charts
 from lit_difrl.report.excerpts import read_excerpts
 from lit_difrl.report.files import read_metrics, samples_path
-from tests.report.folders import finished_run, sample, write_metrics, write_samples
+from tests.report.folders import finished_run, sample, validation, write_metrics, write_samples
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +38,28 @@ def test_several_runs_go_into_the_current_folder_or_where_out_says(tmp_path):
     assert "2 runs" in (tmp_path / "report.html").read_text()
     assert (tmp_path / "new/both.html").read_text() == (tmp_path / "report.html").read_text()
     assert not list(tmp_path.glob("[ab]/report.html"))
+
+
+@pytest.mark.parametrize("given", ["scores", "scores/validate"])
+def test_a_folder_of_validations_stands_for_them_all(tmp_path, given):
+    for name in ("first", "second"):
+        validation(tmp_path / "scores/validate" / name, f"<{name}>")
+    main([given])
+    assert "<title>&lt;first&gt;, &lt;second&gt;" in (tmp_path / given / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("results.json", '{"version": 1', "results.json is damaged"),
+        ("results.json", '{"version": 2}', "from a newer lit-difrl"),
+        ("unfinished-0.jsonl", "", "has not finished"),
+    ],
+)
+def test_a_validation_that_cannot_be_shown_says_why(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=message):
+        main(["."])
 
 
 @pytest.mark.parametrize(

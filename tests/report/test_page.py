@@ -2,11 +2,19 @@
 
 import json
 import re
+from itertools import pairwise
 
 import pytest
 
 from lit_difrl.report.page import write_report
-from tests.report.folders import finished_run, sample, write_metrics, write_samples
+from tests.report.folders import (
+    drafter_run,
+    finished_run,
+    sample,
+    validation,
+    write_metrics,
+    write_samples,
+)
 
 MARKUP = "</script><!--<script><b id=injected>'\"&amp; {{ 7 * 7 }}"
 
@@ -107,6 +115,58 @@ def test_tokens_are_coloured_by_round_and_replayed_in_order(tmp_path, visit):
     assert visible_text(page) == "wxyz"
 
 
+def test_a_drafter_run_leads_with_its_speed_and_has_no_empty_panel(tmp_path, visit):
+    page = visit(report(drafter_run(tmp_path / "run")))
+    assert " ".join(page.locator(".headlines").inner_text().split()).startswith(
+        "Tokens a forward 1 → 1.7 step 0 to 4 Best tokens a forward 1.8 at step 2 "
+        "Acceptance at depth 1 10.0% → 40.0%"
+    )
+    titles = ["Tokens a forward by step", "Acceptance by depth"]
+    assert page.locator("#evaluation h3").all_inner_texts() == titles
+    assert curves(page, titles[0]) == {"chat / greedy": [["0", "1"], ["2", "1.8"], ["4", "1.7"]]}
+    last = [(label, points[-1][1]) for label, points in curves(page, titles[1]).items()]
+    assert last == [("depth 1", "40.0%"), ("depth 2", "20.0%"), ("depth 10", "4.0%")]
+    assert page.locator("#training h3").all_inner_texts() == ["Loss", "Tokens a forward"]
+    assert "ccuracy" not in page.locator("main").inner_text()
+
+
+def test_the_tokens_of_one_forward_share_a_colour_and_stand_apart(tmp_path, visit):
+    page = visit(report(drafter_run(tmp_path / "run")))
+    tokens = page.locator(".token")
+    colours = tokens.evaluate_all("all => all.map(e => getComputedStyle(e).backgroundColor)")
+    assert [colours.index(colour) for colour in colours] == [0, 1, 1, 3, 3, 5, 5, 5, 5, 5]
+    boxes = [token.bounding_box() for token in tokens.all()]
+    gaps = [after["x"] - box["x"] - box["width"] > 2 for box, after in pairwise(boxes)]
+    assert [place for place, gap in enumerate(gaps, 1) if gap] == [1, 3, 5]
+    assert page.locator(".verdict").inner_text() == "10 tokens in 4 forwards"
+    page.locator("#round").fill("2")
+    assert (visible_text(page), page.locator("#position").inner_text()) == ("abc", "forward 2 of 4")
+
+
+def test_validations_are_points_named_by_their_models(tmp_path, visit):
+    first = validation(tmp_path / "0a1", "/models/org/teacher", 0.9, 1.0)
+    page = visit(report(first))
+    assert page.locator("h1").inner_text() == "org/teacher" and visible_text(page) == "scored"
+    assert page.locator("h3").all_inner_texts() == ["Accuracy against speed"]
+    assert "step" not in page.locator("main").inner_text().lower()
+
+    others = [validation(tmp_path / n, "runs/a/best", 0.5, s) for n, s in (("1b2", 2), ("2c3", 4))]
+    page = visit(report(first, *others))
+    assert chart(page, "Accuracy against speed").get_attribute("data-x-label") == "tokens a forward"
+    assert curves(page, "Accuracy against speed") == {
+        "org/teacher: lookup": [["1", "90.0%", "greedy"]],
+        "a/best (1b2): lookup": [["2", "50.0%", "greedy"]],
+        "a/best (2c3): lookup": [["4", "50.0%", "greedy"]],
+    }
+
+
+def test_beside_a_run_that_counted_no_forwards_all_speeds_are_in_rounds(tmp_path, visit):
+    page = visit(report(finished_run(tmp_path / "run"), validation(tmp_path / "0a1", "teacher")))
+    assert chart(page, "Accuracy against speed").get_attribute("data-x-label") == "tokens a round"
+    assert curves(page, "Accuracy against speed")["teacher: lookup"] == [["3", "50.0%", "greedy"]]
+    assert list(curves(page, "Accuracy by GPU hour")) == ["run"]
+
+
 def test_whatever_a_run_holds_stays_text(tmp_path, visit):
     name = MARKUP.replace("/", "")
     metrics = [MARKUP, f"eval/{name}/{name}/accuracy", f"eval/{name}/{name}/tokens_per_round"]
@@ -153,7 +213,7 @@ def test_it_is_readable_in_both_schemes_and_on_a_phone(tmp_path, visit, scheme):
     page = visit(report(folder), color_scheme=scheme, viewport={"width": 360, "height": 700})
     page.locator("#colouring").select_option("response")  # every hue of the ramp
     colours = "all => all.map(e => getComputedStyle(e)).map(s => [s.color, s.backgroundColor])"
-    for pair in page.locator("body, .token, #play").evaluate_all(colours):
+    for pair in page.locator("body, .token, .together, #play").evaluate_all(colours):
         dark, light = sorted(map(luminance, pair))
         assert (light + 0.05) / (dark + 0.05) >= 4.5  # WCAG's least contrast for text
     [(ink, paper)] = page.locator("body").evaluate_all(colours)

@@ -40,11 +40,29 @@ function showReadingsOnHover(figure) {
   });
 }
 
-// Each token's round from 1, and how late that is in its block and in the response, from 0 to 1.
+// With blocks of one, a round is a forward, and it gives neighbouring tokens.
+const unitOf = (sample) => (sample.block_size > 1 ? "round" : "forward");
+
+// By the tokens that one round gave: 1, 2, and so on. A lone token stays grey.
+const HUES = [220, 205, 140, 50, 15, 300];
+
+function paintTogether(span, { count, round, first, last }) {
+  span.classList.add("together");
+  span.classList.toggle("first", first);
+  span.classList.toggle("last", last);
+  span.style.setProperty("--hue", HUES[Math.min(count, HUES.length) - 1]);
+  span.style.setProperty("--saturation", count > 1 ? "80%" : "10%");
+  span.style.setProperty("--odd", round % 2); // so that neighbours of one size differ too
+  return span;
+}
+
+// Each token's round from 1, how late that is in its block and in the response, from 0 to 1, and
+// how many tokens that round gave.
 function revealOrder(sample) {
   const ranks = (rounds) => new Map([...new Set(rounds)].sort((a, b) => a - b).map((round, i) => [round, i]));
   const blockOf = (place) => Math.floor((place + sample.offset) / sample.block_size);
-  const blocks = [];
+  const blocks = [], counts = new Map();
+  for (const round of sample.rounds) counts.set(round, (counts.get(round) ?? 0) + 1);
   sample.rounds.forEach((round, place) => (blocks[blockOf(place)] ??= []).push(round));
   const inResponse = ranks(sample.rounds), inBlock = blocks.map(ranks);
   const longest = inBlock.reduce((most, block) => Math.max(most, block.size), Math.min(4, sample.block_size));
@@ -52,6 +70,9 @@ function revealOrder(sample) {
     round: inResponse.get(round) + 1,
     block: inBlock[blockOf(place)].get(round) / Math.max(1, longest - 1),
     response: inResponse.get(round) / Math.max(1, inResponse.size - 1),
+    count: counts.get(round),
+    first: round !== sample.rounds[place - 1],
+    last: round !== sample.rounds[place + 1],
     opens: sample.block_size > 1 && (place + sample.offset) % sample.block_size === 0,
   }));
 }
@@ -63,7 +84,9 @@ function verdict(sample) {
   if (sample.answer !== null) say(`expected ${sample.answer}`);
   if (sample.extracted !== null && sample.extracted !== sample.answer) say(`found ${sample.extracted}`);
   if (sample.reward !== null && sample.reward !== Number(sample.correct)) say(`reward ${Number(sample.reward).toPrecision(3)}`);
-  say(`${sample.length} tokens in ${sample.round_count} rounds`);
+  const rounds = `${sample.round_count} rounds`, forwards = `${sample.forwards} forwards`;
+  const work = !sample.forwards ? rounds : sample.block_size > 1 ? `${rounds}, ${forwards}` : forwards;
+  say(`${sample.length} tokens in ${work}`);
   if (sample.length > sample.tokens.length) say(`the first ${sample.tokens.length} are shown`);
   if (sample.stop_reason === "length") say("cut off");
   if (sample.stop_reason === "overlong_prompt") say("the prompt is too long");
@@ -71,15 +94,16 @@ function verdict(sample) {
 }
 
 function showSamples(groups) {
-  const slider = byId("round"), play = byId("play");
-  let tokens = [], step = null, timer = null;
+  const slider = byId("round"), play = byId("play"), colouring = byId("colouring");
+  let tokens = [], step = null, timer = null, unit = null;
 
   function card(sample) {
     const response = element("p", "response");
     revealOrder(sample).forEach((order, place) => {
       const token = element("span", order.opens ? "token opens" : "token", sample.tokens[place]);
-      token.style.setProperty("--hue", 225 - 200 * order[byId("colouring").value]);
-      token.title = `round ${order.round}`;
+      if (colouring.value === "together") paintTogether(token, order);
+      else token.style.setProperty("--hue", 225 - 200 * order[colouring.value]);
+      token.title = `${unit} ${order.round}`;
       tokens.push({ token, round: order.round });
       response.append(token);
     });
@@ -91,7 +115,7 @@ function showSamples(groups) {
 
   function reveal(round) {
     slider.value = round;
-    byId("position").textContent = `round ${round} of ${slider.max}`;
+    byId("position").textContent = `${unit} ${round} of ${slider.max}`;
     for (const one of tokens) one.token.classList.toggle("masked", one.round > round);
   }
 
@@ -101,11 +125,20 @@ function showSamples(groups) {
     play.textContent = "Replay";
   }
 
+  function drawKey(sample) {
+    if (unit !== unitOf(sample)) colouring.value = sample.block_size > 1 ? "block" : "together";
+    byId("unit").textContent = unit = unitOf(sample);
+    byId("block-key").hidden = colouring.options[0].disabled = sample.block_size === 1;
+    byId("order-key").hidden = colouring.value === "together";
+    byId("together-key").hidden = colouring.value !== "together";
+  }
+
   function draw() {
     pause();
-    const steps = groups[byId("group").selectedIndex].steps;
+    const { steps, trained } = groups[byId("group").selectedIndex];
     const [shown, samples] = steps.find(([number]) => number === step) ?? steps.at(-1);
-    byId("steps").replaceChildren(...steps.map(([number]) => {
+    drawKey(samples[0]);
+    byId("steps").replaceChildren(...(trained ? steps : []).map(([number]) => {
       const button = element("button", "", `step ${number}`);
       button.setAttribute("aria-pressed", number === shown);
       button.addEventListener("click", () => {
@@ -138,7 +171,11 @@ function showSamples(groups) {
   });
   byId("group").append(...groups.map((group) => element("option", "", group.name)));
   byId("group").addEventListener("change", draw);
-  byId("colouring").addEventListener("change", draw);
+  colouring.addEventListener("change", draw);
+  byId("together-key").append(...HUES.map((_, i) => paintTogether(
+    element("span", "", i + 1 < HUES.length ? i + 1 : `${i + 1}+`),
+    { count: i + 1, round: 0, first: true, last: true },
+  )));
   draw();
 }
 
