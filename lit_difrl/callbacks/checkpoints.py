@@ -95,7 +95,13 @@ class Checkpoints(Checkpoint):
             return
         name, value, mode = result.monitored
         sets = {eval_set.name: eval_set.fingerprint for eval_set in module.data.eval_sets}
-        basis = {"monitor": name, "mode": mode, "sets": sets, "decodings": list(module.evaluation)}
+        basis = {
+            "monitor": name,
+            "mode": mode,
+            "sets": sets,
+            "decodings": list(module.evaluation),
+            "block_size": module.policy.block_size,  # or narrow blocks would win for ever
+        }
         if not (math.isfinite(value) and self._improves(trainer, value, basis)):
             return
         self._best = {
@@ -123,9 +129,9 @@ class Checkpoints(Checkpoint):
 
     def _improves(self, trainer: Trainer, value: float, basis: dict[str, Any]) -> bool:
         """A tie goes to the later step."""
-        if not self._best:
+        if not self._best or self._best.get("block_size") not in (None, basis["block_size"]):
             return True
-        if any(self._best.get(name) != wanted for name, wanted in basis.items()):
+        if any(self._best.get(name, wanted) != wanted for name, wanted in basis.items()):
             if trainer.is_global_zero:
                 log.warning("The evaluation has changed since best/ was chosen, so it starts anew.")
             return True

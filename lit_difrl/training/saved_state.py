@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 KEY = "lit_difrl"
+SCHEDULED_BLOCK_SIZE = "lit_difrl_block_size"
+"""The key of the size that a schedule had reached, which the run's config cannot tell."""
 FORMAT_VERSION = 1
 HOW_TO_FORK = "fork the run by adding `--trainer.default_root_dir NEW_FOLDER --ckpt_path CKPT`"
 
@@ -54,6 +56,7 @@ def apply(module: DiffusionRL, checkpoint: dict[str, Any], seed: int) -> None:
         _check_policy(module, state, path)
         _keep_fitting_weights(module, checkpoint)
         checkpoint.pop("callbacks", None)
+        module.policy.block_size = checkpoint.get(SCHEDULED_BLOCK_SIZE, module.policy.block_size)
         return
     if change := check(module, state, seed, path, is_resume(trainer)):
         if "state_dict" not in checkpoint:
