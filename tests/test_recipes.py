@@ -15,6 +15,8 @@ STACKS = [
     "quickstart_parallel",
     "opdlm opdlm_1.7b lora",
     "opdlm opdlm_4b",
+    "opdlm widen",
+    "quickstart widen",
     "opdlm opdlm_8b opdlm_math opdlm_thinking",
     "tracerl",
     "tracerl tracerl_8b tracerl_code lora",

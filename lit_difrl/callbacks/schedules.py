@@ -6,7 +6,8 @@ import difflib
 import inspect
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -15,6 +16,7 @@ from lit_difrl.checks import check_settings
 from lit_difrl.errors import UserError, require
 from lit_difrl.policy import inspect_model
 from lit_difrl.schedules import Ramp
+from lit_difrl.training.saved_state import SCHEDULED_BLOCK_SIZE
 from lit_difrl.types import Batch
 
 _GROUPS = ("objective", "rollout", "update", "engine", "evaluation", "samples_per_prompt")
@@ -31,6 +33,7 @@ class Schedules(Callback):
         threshold: The schedule of `model.rollout.threshold`.
         settings: Schedules of other numbers under `model`, by dotted name, such as
             `update.sequences` or `objective.off_policy_share`.
+        block_size: The schedule of `model.policy.block_size`. `best/` starts anew at each size.
     """
 
     def __init__(
@@ -38,10 +41,12 @@ class Schedules(Callback):
         length: Ramp | None = None,
         threshold: Ramp | None = None,
         settings: dict[str, Ramp] | None = None,
+        block_size: Ramp | None = None,
     ) -> None:
-        ramps = {"length": length, "threshold": threshold, **(settings or {})}
+        ramps = {"length": length, "threshold": threshold, "block_size": block_size}
+        ramps |= settings or {}
         self.ramps = {name: ramp for name, ramp in ramps.items() if ramp is not None}
-        self._targets: dict[str, _Target] = {}
+        self._targets: dict[str, _Target | _BlockSize] = {}
         self._values: dict[str, float] = {}
 
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
@@ -50,7 +55,12 @@ class Schedules(Callback):
         self._total_steps = module.total_steps
         for name, ramp in self.ramps.items():
             ramp.check(f"schedules: {name}", self._total_steps)
-            self._targets[name] = _find(module, _SHORT_NAMES.get(name, name))
+        if widening := self.ramps.get("block_size"):
+            self._targets["block_size"] = _BlockSize(module, widening)
+            self._targets["block_size"].set(widening.end)  # what lengths are rounded to
+        for name in self.ramps:
+            if name != "block_size":
+                self._targets[name] = _find(module, _SHORT_NAMES.get(name, name))
         paths = [target.path for target in self._targets.values()]
         require(
             "schedules",
@@ -70,10 +80,10 @@ class Schedules(Callback):
                 f"The length schedule reaches {trained} tokens, but evaluation stops at {scored}. "
                 "To score whole responses, set max_new_tokens in model.evaluation."
             )
-        self._apply(1)
+        self._rest_at(0)
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
-        self._apply(max(1, trainer.global_step))
+        self._rest_at(trainer.global_step)
 
     def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Batch, _: int) -> None:
         self._apply(batch.step)
@@ -81,6 +91,19 @@ class Schedules(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
         if self._values:
             module.record({f"schedule/{name}": value for name, value in self._values.items()})
+
+    def on_interruption(self, trainer: Trainer, module: Any, cause: Exception) -> None:
+        self._rest_at(trainer.global_step)  # the step that gets saved, not the abandoned one
+
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        if "block_size" in self._targets:
+            checkpoint[SCHEDULED_BLOCK_SIZE] = module.policy.block_size
+
+    def _rest_at(self, step: int) -> None:
+        """The settings once `step` is done. The starting model has the block size `start`."""
+        self._apply(max(1, step))
+        if widening := self.ramps.get("block_size"):
+            self._targets["block_size"].set(widening(step, self._total_steps))
 
     def _apply(self, step: int) -> None:
         for name, ramp in self.ramps.items():
@@ -92,6 +115,11 @@ class Schedules(Callback):
         for ramp in self.ramps.values():
             end = ramp.hold_steps + ramp.ramp_steps if ramp.ramp_steps else self._total_steps
             turns |= {ramp.hold_steps, end}
+        if widening := self.ramps.get("block_size"):  # it bounds others, which may outrun it
+            steps = range((self._total_steps or max(turns)) + 1)
+            for _, same in groupby(steps, lambda step: _nearest(widening(step, self._total_steps))):
+                at_one_size = list(same)
+                turns |= {at_one_size[0], at_one_size[-1]}
         unscheduled = self._complaint(module)
         for step in sorted(turns):
             self._apply(step)
@@ -130,7 +158,7 @@ class _Target:
 
     def set(self, value: float) -> float:
         if self.multiple:
-            value = int(value / self.multiple + 0.5 * (1 if value > 0 else -1)) * self.multiple
+            value = _nearest(value / self.multiple) * self.multiple
             if self.path == _SHORT_NAMES["length"]:
                 value = max(value, self.multiple)
         if isinstance(self.owner, dict):
@@ -145,13 +173,55 @@ class _Target:
             check()
 
 
+class _BlockSize:
+    """The policy's block size, wherever the module holds it."""
+
+    path = "policy.block_size"
+
+    def __init__(self, module: Any, ramp: Ramp) -> None:
+        self.module, config = module, module.policy_config
+        context = inspect_model(config.name, config.revision).context
+        require(
+            "schedules: block_size",
+            (min(ramp.start, ramp.end) >= 1, "start and end must be at least 1"),
+            (
+                max(ramp.start, ramp.end) <= context,
+                f"a block must fit in the model's context of {context} tokens",
+            ),
+            (
+                getattr(config, "drafter", None) is None,
+                "a policy with a drafter stays autoregressive, so it has no blocks to widen. "
+                "Remove the schedule or model.policy.drafter",
+            ),
+        )
+
+    def set(self, value: float) -> float:
+        module, size = self.module, _nearest(value)
+        # Checks, loading and checkpoints read the config. A copy, since it is the caller's.
+        module.policy_config = replace(module.policy_config, block_size=size)
+        if hasattr(module, "policy"):
+            module.policy.block_size = size
+        for frozen in module.objective.frozen_models().values():
+            # A block-diffusion model that is named samples on its own grid.
+            if frozen.model and (frozen.name is None or frozen.model.autoregressive):
+                frozen.model.block_size = size
+        return size
+
+    def check(self) -> None:
+        """`check_settings` compares it with the rest."""
+
+
+def _nearest(value: float) -> int:
+    return int(value + 0.5 * (1 if value > 0 else -1))
+
+
 def _find(module: Any, name: str) -> _Target:
     parts = [part for part in name.removeprefix("model.").split(".") if part != "init_args"]
     path, field = ".".join(parts), parts[-1] if parts else ""
     if not parts or parts[0] not in _GROUPS:
         raise UserError(
             f"schedules: {name!r} cannot be scheduled. Name a number under {', '.join(_GROUPS)}. "
-            "The learning rate follows model.lr_schedule"
+            "The block size follows schedules.block_size, and the learning rate model.lr_schedule"
         )
     owner, value = None, module
     for part in parts:
