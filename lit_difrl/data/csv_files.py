@@ -18,6 +18,8 @@ _USUAL_COLUMNS = {
     *("question", "problem", "prompt", "messages", "conversations", "question_content"),
     *("answer", "ground_truth_answer", "response", "chosen", "test_list"),
 }
+# Each counts half, so that a title such as "Instruction" does not outrank a header.
+_COMMON_WORDS = {"turns", "instruction", "input", "output", "instances"}
 
 
 class _Header(NamedTuple):
@@ -83,8 +85,9 @@ def _find_header(top: list[str], name: str, known: set[str]) -> _Header:
         for delimiter in _DELIMITERS
     ]
 
-    def known_in(header: _Header) -> int:
-        return len(known & {fold(cell.strip(' "')) for cell in header.cells})
+    def known_in(header: _Header) -> float:
+        names = {fold(cell.strip(' "')) for cell in header.cells}
+        return len(names & known) + len(names & _COMMON_WORDS - known) / 2
 
     header = max(candidates, key=known_in)
     if not known_in(header):

@@ -6,6 +6,7 @@ from typing import Any
 from lit_difrl.data import answers
 from lit_difrl.data.chats import Turns, read_turns
 from lit_difrl.data.doubts import Doubts
+from lit_difrl.data.instructions import first_turn, read_instruction
 from lit_difrl.data.items import Gold, Item, code_fields
 from lit_difrl.data.records import (
     MAX_PROMPT_CHARACTERS,
@@ -132,9 +133,12 @@ class ShapeReader:
         if ("chosen" in replies) != ("rejected" in replies):
             missing = "rejected" if "chosen" in replies else "chosen"
             raise BadField(missing, "is empty; a preference pair needs chosen and rejected")
+        if not turns and self._need_prompt:
+            column, text, output = self._other_prompt(record, fields)
+            turns = [{"role": "user", "content": text}]
+            if output and "response" not in self._mapping:
+                replies.setdefault("response", output)
         if not turns:
-            if self._need_prompt:
-                raise self._no_prompt(record, fields)
             if not fields.keys().isdisjoint(FIELDS["question"]):
                 self._doubts.add("have an empty question, and are graded even so", record.place)
             return column, turns, replies
@@ -147,12 +151,21 @@ class ShapeReader:
             turns.insert(0, {"role": "system", "content": system})
         return column, turns, replies
 
-    def _no_prompt(self, record: Record, fields: dict[str, Any]) -> BadField:
+    def _other_prompt(self, record: Record, fields: dict[str, Any]) -> tuple[str, str, str]:
+        """The column, prompt and output of a record with no question.
+
+        Beside a question's column, even an empty one, an instruction is not the whole prompt.
+        """
         mapped = self._mapping.get("question")
         for column in [fold(mapped)] if isinstance(mapped, str) else FIELDS["question"]:
             if column in fields:
-                return BadField(column, "is empty")
-        return BadField(
+                raise BadField(column, "is empty")
+        if "question" not in self._mapping:
+            if "instruction" in fields and is_blank(fields.get("turns")):
+                return "instruction", *read_instruction(fields, record.place, self._doubts)
+            if "turns" in fields:
+                return "turns", first_turn(fields["turns"]), ""
+        raise BadField(
             str(mapped or "question"),
             f"is missing; the row has {', '.join(map(brief, list(record.fields)[:20]))}."
             " Name the prompt's column with `columns: {question: NAME}`",

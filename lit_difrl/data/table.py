@@ -18,7 +18,7 @@ from filelock import FileLock
 from lit_difrl.data.items import Item
 from lit_difrl.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Raise it when the layout changes, and when a reader would make other items of the same file."""
 
 INDEX = np.dtype(
