@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from lit_difrl.errors import UserError
     from lit_difrl.generation import load
     from lit_difrl.module import DiffusionRL
-    from lit_difrl.policy import Lora, PolicyConfig, save_policy
+    from lit_difrl.policy import Drafter, Lora, PolicyConfig, save_policy
     from lit_difrl.sampling import Decoding, EngineConfig
     from lit_difrl.training.update import UpdateConfig
 
@@ -17,6 +17,7 @@ __all__ = [
     "DataModule",
     "Decoding",
     "DiffusionRL",
+    "Drafter",
     "EngineConfig",
     "Lora",
     "PolicyConfig",
@@ -32,6 +33,7 @@ _MODULES = {
     "DataModule": ".data.datamodule",
     "Decoding": ".sampling",
     "DiffusionRL": ".module",
+    "Drafter": ".policy",
     "EngineConfig": ".sampling",
     "Lora": ".policy",
     "PolicyConfig": ".policy",

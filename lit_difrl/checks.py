@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from lit_difrl.errors import require
 from lit_difrl.policy import inspect_model
+from lit_difrl.sampling import Decoding
 from lit_difrl.training.objective import Objective, Setting
 
 if TYPE_CHECKING:
@@ -15,13 +16,18 @@ if TYPE_CHECKING:
 def check_settings(module: DiffusionRL, stage: str) -> None:
     config, rollout = module.policy_config, module.rollout
     info = inspect_model(config.name, config.revision)
-    block_size = config.block_size or info.block_size
+    (block_size, shift), drafted = info.grid(config), bool(config.drafter or info.drafter)
+
+    def check(name: str, decoding: Decoding) -> None:
+        decoding.check(name, block_size, info.context)
+        decoding.check_draft(name, (decoding.block_size or block_size) == 1 and shift, drafted)
+
     for name, decoding in module.evaluation.items():
-        decoding.check(f"model.evaluation.{name}", block_size, info.context)
+        check(f"model.evaluation.{name}", decoding)
     if stage != "fit":
         return
     if not module.objective.offline:
-        rollout.check("model.rollout", block_size, info.context)
+        check("model.rollout", rollout)
     require(
         "model",
         (module.samples_per_prompt >= 1, "samples_per_prompt must be at least 1"),
@@ -32,15 +38,21 @@ def check_settings(module: DiffusionRL, stage: str) -> None:
         ),
     )
     module.lr_schedule.check(module.total_steps)
-    causal = block_size == 1 and (info.shift if config.shift is None else config.shift)
+    causal = block_size == 1 and shift
     stream = module.data.stream
-    module.objective.check(Setting(info, rollout, module.samples_per_prompt, stream, causal))
     for _, _, term in module.objective.parts():
         require(
             type(term).__name__,
+            (drafted or not term.drafts, "it trains a drafter, so set model.policy.drafter"),
+            (
+                term.drafts or not drafted,
+                "it trains the model, which a drafter needs frozen. Use the objective Draft, or "
+                f"start from {info.name} with model.policy.drafter null",
+            ),
             (
                 not term.parameter_groups() or type(term).hidden_loss is not Objective.hidden_loss,
                 "its own parameters cannot train, since the gradient of `loss` flows only through "
                 "the logits. Freeze them, or keep them out of the objective",
             ),
         )
+    module.objective.check(Setting(info, rollout, module.samples_per_prompt, stream, causal))

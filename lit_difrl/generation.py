@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ class Generator:
     """A model that is ready to answer prompts. `load` builds one."""
 
     engine: Engine
+    _turn: threading.RLock = field(default_factory=threading.RLock, repr=False)
+    """Threads share the engine's cache, so their calls take turns."""
 
     @property
     def policy(self) -> Policy:
@@ -51,7 +54,7 @@ class Generator:
             on_round: Called after each round with the unfinished responses' ids, by index.
             decoding: Any field of `Decoding`, such as `max_new_tokens` or `temperature`.
         """
-        known = [field.name for field in fields(Decoding)]
+        known = [setting.name for setting in fields(Decoding)]
         if unknown := sorted(decoding.keys() - set(known)):
             raise UserError(
                 f"Unknown decoding setting {', '.join(unknown)}. Use any of {', '.join(known)}."
@@ -63,7 +66,8 @@ class Generator:
             )
             prompt_ids = encode_prompt(self.policy.tokenizer, row)
             requests.append(Request(prompt_ids, draws.key(seed, index, "generate")))
-        return self.engine.generate(requests, Decoding(**decoding), on_round)
+        with self._turn:
+            return self.engine.generate(requests, Decoding(**decoding), on_round)
 
 
 def load(

@@ -21,7 +21,7 @@ from lit_difrl.evaluation import EvaluationOptions, evaluate
 from lit_difrl.health import rollout_metrics
 from lit_difrl.hooks import call_hook
 from lit_difrl.memory import advising_on_memory
-from lit_difrl.objectives import Distill, Objective
+from lit_difrl.objectives import Distill, Draft, Objective
 from lit_difrl.policy import Policy, PolicyConfig, load_policy
 from lit_difrl.ranks import Ranks
 from lit_difrl.sampling import Decoding, Engine, EngineConfig
@@ -40,7 +40,8 @@ class DiffusionRL(LightningModule):
 
     Args:
         policy: The model to start from.
-        objective: What to optimise. null: `Distill`, from the starting model.
+        objective: What to optimise. null: `Distill`, from the starting model; or `Draft`, if
+            `policy.drafter` is set.
         samples_per_prompt: Responses to each training prompt.
         rollout: How training responses are sampled.
         evaluation: Named decodings, each used on every evaluation set. null: one named `greedy`,
@@ -71,7 +72,7 @@ class DiffusionRL(LightningModule):
         if evaluation is None:
             evaluation = {"greedy": replace(rollout, temperature=0.0, unmasking="static")}
         self.policy_config = policy
-        self.objective = objective or Distill()
+        self.objective = objective or (Draft() if policy.drafter else Distill())
         self.samples_per_prompt = samples_per_prompt
         # Copies, because schedules change them.
         self.rollout, self.evaluation = deepcopy(rollout), deepcopy(evaluation)
@@ -189,6 +190,7 @@ class DiffusionRL(LightningModule):
         with rollouts.whole_model(self.policy, self.backend, frozen) as model:
             engine = Engine(model, self.engine, self.poll)
             yield engine
+            engine.close()
             self.work["forward"] += engine.forward_tokens
 
     def poll(self) -> None:

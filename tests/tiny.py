@@ -7,6 +7,8 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from lit_difrl.policy import Drafter, PolicyConfig, load_policy, save_policy
+
 END_OF_TEXT, TURN_START, TURN_END = 256, 257, 258
 TOKENS = 259
 CHAT_TEMPLATE = (
@@ -63,4 +65,15 @@ def tiny_model(folder, family="qwen3", seed=0, **config):
     # The model's own save_pretrained would spend seconds importing DeepSpeed.
     weights = {name: parameter.data for name, parameter in model.named_parameters()}
     save_file(weights, Path(folder) / "model.safetensors", metadata={"format": "pt"})
+    return Path(folder)
+
+
+def tiny_drafter(folder, source, spread=0.1, **settings):
+    """Write a drafter with random weights for the model in `source`. `settings` are `Drafter`'s."""
+    policy = load_policy(PolicyConfig(str(source), drafter=Drafter(**{"rank": 4, **settings})))
+    generator = torch.Generator().manual_seed(0)
+    for weight in policy.drafter.parameters().values():
+        random = spread * torch.randn(weight.shape, generator=generator)
+        weight.data = random.bfloat16().float()  # as the CPU's kernels round them
+    save_policy(policy, folder)
     return Path(folder)

@@ -88,7 +88,8 @@ class Cost(Callback):
             if work[kind]:
                 self.totals[f"{self._prefix}{kind}_tokens"] += work[kind]
         # A backward costs two forwards, or one where the weights are frozen.
-        passes = work["forward"] + work["trained"] * (2 if module.policy.has_adapter else 3)
+        policy = module.policy
+        passes = work["forward"] + work["trained"] * (2 if policy.adapter or policy.drafter else 3)
         self.totals[f"{self._prefix}flops"] += 2 * self._weights * passes
 
     def _record(self, module: Any) -> None:

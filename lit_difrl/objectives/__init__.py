@@ -1,6 +1,7 @@
 """What a run can optimise, and the types needed to write another objective."""
 
 from lit_difrl.objectives.distill import Distill
+from lit_difrl.objectives.draft import Draft
 from lit_difrl.objectives.policy_gradient import PolicyGradient
 from lit_difrl.objectives.preference import DPO, IPO
 from lit_difrl.objectives.process import ProcessReward
@@ -18,6 +19,7 @@ __all__ = [
     "IPO",
     "SFT",
     "Distill",
+    "Draft",
     "Example",
     "Objective",
     "PolicyGradient",

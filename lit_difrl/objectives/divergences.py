@@ -12,6 +12,10 @@ def kl(log_p: Tensor, log_q: Tensor) -> Tensor:
     return (log_p.exp() * (log_p - log_q)).sum(-1)
 
 
+def total_variation(log_p: Tensor, log_q: Tensor) -> Tensor:
+    return (log_p.exp() - log_q.exp()).abs().sum(-1) / 2
+
+
 def jensen_shannon(log_p: Tensor, log_q: Tensor, alpha: float) -> Tensor:
     log_m = torch.logaddexp(log_p + math.log(alpha), log_q + math.log(1 - alpha))
     return alpha * kl(log_p, log_m) + (1 - alpha) * kl(log_q, log_m)

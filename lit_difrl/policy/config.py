@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from lit_difrl.errors import require
 
@@ -22,7 +23,7 @@ class Lora:
 
     def __post_init__(self) -> None:
         require(
-            "lora",
+            type(self).__name__.lower(),
             (self.rank >= 1, f"rank must be at least 1, not {self.rank}"),
             (self.alpha > 0, f"alpha must be above 0, not {self.alpha}"),
             (
@@ -30,6 +31,28 @@ class Lora:
                 f"targets must be some of {', '.join(PROJECTIONS)}, not {self.targets}",
             ),
         )
+
+
+@dataclass
+class Drafter(Lora):
+    """Low-rank adapters that guess ahead of the model, which stays frozen and checks each guess."""
+
+    tokens: int = 3
+    """The most tokens that it drafts at once."""
+    noise: Literal["mask", "uniform"] = "mask"
+    """Its input: learned vectors that see each other (mask), or random tokens, read causally."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            "drafter",
+            (1 <= self.tokens <= 32, f"tokens must be between 1 and 32, not {self.tokens}"),
+            (self.noise in ("mask", "uniform"), f"noise must be mask or uniform, not {self.noise}"),
+        )
+
+    @property
+    def bidirectional(self) -> bool:
+        return self.noise == "mask"
 
 
 @dataclass
@@ -52,6 +75,8 @@ class PolicyConfig:
     """A Jinja chat template that replaces the tokenizer's, and is saved with the model."""
     mask_token_id: int | None = None
     """The mask token, for a checkpoint that names none. null: add a new token."""
+    drafter: Drafter | None = None
+    """Train a drafter, and leave the model as it is. null: that of `name`, if it is a drafter."""
 
     def __post_init__(self) -> None:
         require(

@@ -23,18 +23,18 @@ FLEX = FastPath("compiling FlexAttention")
 SMALLEST_HEAD = 16  # that its kernels take; zeros make up the rest
 
 
-def _tiles(spans: Spans) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+def _tiles(spans: Spans, key_tiles: int) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
     """By query tile and key tile: where some query sees some key, and where all see all."""
     count = len(spans) // TILE
     starts, ends = spans[..., 0], spans[..., 1]
     token, span = np.nonzero(starts < ends)
-    edges = np.zeros((count, count + 1), np.int64)
+    edges = np.zeros((count, key_tiles + 1), np.int64)
     np.add.at(edges, (token // TILE, starts[token, span] // TILE), 1)
     np.add.at(edges, (token // TILE, -(-ends[token, span] // TILE)), -1)
 
     latest_start = starts.reshape(count, TILE, -1, 1).max(1)
     earliest_end = ends.reshape(count, TILE, -1, 1).min(1)
-    first_key = np.arange(count) * TILE
+    first_key = np.arange(key_tiles) * TILE
     whole = (latest_start <= first_key) & (first_key + TILE <= earliest_end)
     return edges.cumsum(1)[:, :-1] > 0, whole.any(1)
 
@@ -42,8 +42,9 @@ def _tiles(spans: Spans) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
 def block_mask(spans: Spans, device: torch.device) -> BlockMask:
     """The mask of a row padded to whole tiles. No T by T tensor is made."""
     # A single tile would be compiled as a special case.
-    length = max(2, -(-len(spans) // TILE)) * TILE
-    spans = np.pad(spans, ((0, length - len(spans)), (0, 0), (0, 0)))
+    keys = max(len(spans), int(spans.max()))  # a drafter's rows see clean ones that are no queries
+    query_tiles, key_tiles = (max(2, -(-length // TILE)) for length in (len(spans), keys))
+    spans = np.pad(spans, ((0, query_tiles * TILE - len(spans)), (0, 0), (0, 0)))
     bounds = torch.tensor(spans, dtype=torch.int32, device=device)
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -58,7 +59,7 @@ def block_mask(spans: Spans, device: torch.device) -> BlockMask:
         counts, indices = (torch.tensor(x, dtype=torch.int32, device=device) for x in lists)
         return counts[None, None], indices[None, None]
 
-    some, whole = _tiles(spans)
+    some, whole = _tiles(spans, key_tiles)
     return BlockMask.from_kv_blocks(
         *listed(some & ~whole), *listed(whole), BLOCK_SIZE=TILE, mask_mod=sees
     )
@@ -90,8 +91,13 @@ class FlexAttention:
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         tokens, _, size = query.shape
-        padding = (0, max(0, SMALLEST_HEAD - size), 0, 0, 0, self.mask.shape[-1] - tokens)
-        inputs = [F.pad(x, padding).transpose(0, 1)[None] for x in (query, key, value)]
+        queries, keys = self.mask.shape[-2:]
+        inputs = [
+            F.pad(x, (0, max(0, SMALLEST_HEAD - size), 0, 0, 0, rows - len(x))).transpose(0, 1)[
+                None
+            ]
+            for x, rows in ((query, queries), (key, keys), (value, keys))
+        ]
         with (
             # Policy, teacher and passes without gradients each compile their own variants.
             torch._dynamo.config.patch(recompile_limit=32),

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
 from lit_difrl.errors import UserError, require
+from lit_difrl.policy.config import PolicyConfig
+from lit_difrl.policy.drafter_folder import SavedDrafter
 from lit_difrl.policy.hub import first_line, quiet, read_config
 
 FORMAT_KEY = "lit_difrl"
@@ -59,6 +61,33 @@ class ModelInfo:
     shift: bool
     mask_id: int | None
     """The mask token that the config names, if it names one."""
+    drafter: SavedDrafter | None = None
+    """For a drafter's folder. All else then describes its source model."""
+
+    def grid(self, config: PolicyConfig) -> tuple[int, bool]:
+        """The block size and the shift that `config` gives this model."""
+        if not (config.drafter or self.drafter):
+            shift = self.shift if config.shift is None else config.shift
+            return config.block_size or self.block_size, shift
+        require(
+            "a drafter leaves its model as it is",
+            (
+                self.autoregressive,
+                f"it speeds up autoregressive decoding, and {self.name} is a block-diffusion model",
+            ),
+            (
+                config.block_size in (None, 1) and config.shift is not False,
+                "block_size must be 1 or null, and shift true or null",
+            ),
+            (not config.lora, "lora must be null"),
+            (config.mask_token_id is None, "mask_token_id must be null"),
+        )
+        if self.drafter and config.drafter not in (None, self.drafter.config):
+            raise UserError(
+                f"{self.drafter.name} holds {self.drafter.config}, which differs from "
+                f"policy.drafter. Set that to null, or start a new drafter from {self.name}."
+            )
+        return 1, True
 
     @property
     def context(self) -> int:
@@ -73,6 +102,20 @@ def inspect_model(name: str, revision: str | None = None) -> ModelInfo:
     """Read a model's config and none of its weights. Raises `UserError` if it is unsupported."""
     name = os.path.expanduser(name)
     written = read_config(name, revision)
+    if not (isinstance(entry := written.get(FORMAT_KEY), dict) and "drafter" in entry):
+        return _describe(name, revision, written)
+    drafter = SavedDrafter.read(name, revision, entry)
+    source = os.path.expanduser(drafter.source), drafter.source_revision
+    try:
+        return replace(_describe(*source, read_config(*source)), drafter=drafter)
+    except UserError as error:
+        raise UserError(
+            f"The drafter {name} needs its source model. {error} If the model has moved, correct "
+            "`source` in the drafter's config.json."
+        ) from error
+
+
+def _describe(name: str, revision: str | None, written: dict[str, Any]) -> ModelInfo:
     family = _family(name, str(written.get("model_type")))
     config = _architecture_config(name, family, written)
     if FORMAT_KEY in written:

@@ -14,7 +14,8 @@ from transformers import AutoModelForCausalLM
 
 from lit_difrl.errors import UserError
 from lit_difrl.policy.attention import IMPLEMENTATION
-from lit_difrl.policy.config import PolicyConfig
+from lit_difrl.policy.config import Drafter, PolicyConfig
+from lit_difrl.policy.drafter import DraftNetwork, digest
 from lit_difrl.policy.hub import first_line, quiet
 from lit_difrl.policy.inspection import ModelInfo, inspect_model
 from lit_difrl.policy.lora import Adapter
@@ -25,31 +26,58 @@ from lit_difrl.policy.tokens import find_mask_id, find_stop_ids, load_tokenizer,
 def load_policy(config: PolicyConfig, dtype: torch.dtype = torch.float32) -> Policy:
     """The policy on the CPU, in eval mode. It is the same on every rank, whatever the seed."""
     info = inspect_model(config.name, config.revision)
+    block_size, shift = info.grid(config)
+    drafter = info.drafter.config if info.drafter else config.drafter
     with quiet(), torch.random.fork_rng(devices=[]):
         tokenizer = load_tokenizer(info, config.chat_template)
-        model = _load_model(info, dtype)
+        # fp16 would lose some of the bits by which a drafter knows its source.
+        model = _load_model(info, torch.float32 if drafter and dtype == torch.float16 else dtype)
         stop_ids = find_stop_ids(tokenizer, model.generation_config)
         mask_id = find_mask_id(info, tokenizer, stop_ids, config.mask_token_id)
         if mask_id is None:
             _require_rows(info, len(tokenizer))
-            mask_id = len(tokenizer)
-            _start_at_mean(model, mask_id)
-        name_mask_token(tokenizer, mask_id)
+            mask_id = info.config.vocab_size if drafter else len(tokenizer)
+            if not drafter:
+                _start_at_mean(model, mask_id)
+        if not drafter:
+            name_mask_token(tokenizer, mask_id)
         if config.gradient_checkpointing:
             checkpoint_activations(model)
         policy = Policy(
             model,
             tokenizer,
             source=info.name,
-            block_size=config.block_size or info.block_size,
-            shift=info.shift if config.shift is None else config.shift,
+            block_size=block_size,
+            shift=shift,
             mask_id=mask_id,
             stop_ids=stop_ids,
             context=info.context,
             autoregressive=info.autoregressive,
             adapter=Adapter(model, config.lora, mask_id) if config.lora else None,
+            drafter=_load_drafter(model, info, drafter) if drafter else None,
         )
-    return policy.eval()
+    return policy.to(dtype).eval()
+
+
+def _load_drafter(model: Any, info: ModelInfo, config: Drafter) -> DraftNetwork:
+    drafter, saved = DraftNetwork(model, config, digest(model), info.revision), info.drafter
+    if saved is None:
+        return drafter
+    if saved.source_digest != drafter.source_digest:
+        raise UserError(
+            f"The drafter {saved.name} was trained for another model: {info.name} does not have "
+            "the weights that its source had. Set `source` in its config.json to that model, or "
+            "train a new drafter."
+        )
+    own, weights = drafter.parameters(), saved.weights()
+    require_matching_tensors(
+        saved.name,
+        missing=own.keys() - weights.keys(),
+        unexpected=weights.keys() - own.keys(),
+        misshapen=[name for name in own.keys() & weights if own[name].shape != weights[name].shape],
+    )
+    model.load_state_dict(weights, strict=False)
+    return drafter
 
 
 def checkpoint_activations(model: Any) -> None:

@@ -13,6 +13,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from lit_difrl.policy.drafter import DraftNetwork
 from lit_difrl.policy.lora import Adapter, source_parameters
 
 Gather = Callable[[list[Tensor]], AbstractContextManager[Any]]
@@ -42,16 +43,18 @@ class Policy(nn.Module):
         context: int,
         autoregressive: bool,
         adapter: Adapter | None = None,
+        drafter: DraftNetwork | None = None,
     ) -> None:
         super().__init__()
         self.model: Any = model
-        self.adapter = adapter
+        self.adapter, self.drafter = adapter, drafter
         self.tokenizer = tokenizer
         self.source = source
         """The Hub id or folder that it was loaded from."""
         self.block_size = block_size
         self.shift = shift
         self.mask_id = mask_id
+        """Never sampled. A model with a drafter needs none, and has an id past its vocabulary."""
         self.stop_ids = stop_ids
         """Every token that ends a response. The first is the one that ends a chat turn."""
         self.context = context
@@ -84,14 +87,25 @@ class Policy(nn.Module):
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
 
-    def forward(self, token_ids: Tensor, positions: Tensor, attention: Any) -> Tensor:
-        """Hidden states [T, H] after the final norm. `attention` decides who sees whom."""
-        backbone = self.model.model
-        embeddings = backbone.embed_tokens(token_ids)
+    def embed(self, token_ids: Tensor, depths: Tensor | None = None) -> Tensor:
+        embeddings = self.model.model.embed_tokens(token_ids)
         if self.adapter is not None:
             embeddings = self.adapter(token_ids, embeddings)
-        output = backbone(
-            inputs_embeds=embeddings[None],
+        if self.drafter is not None and depths is not None:
+            embeddings = self.drafter.embed(embeddings, depths)
+        return embeddings
+
+    def forward(
+        self, token_ids: Tensor, positions: Tensor, attention: Any, depths: Tensor | None = None
+    ) -> Tensor:
+        """Hidden states [T, H] after the final norm. `attention` decides who sees whom.
+
+        `depths` [T] is 0 for a clean row, and j for the j-th noisy row of a drafter's state.
+        """
+        if self.drafter is not None:
+            self.drafter.switch(depths)
+        output = self.model.model(
+            inputs_embeds=self.embed(token_ids, depths)[None],
             position_ids=positions[None],
             use_cache=False,
             block_attention=attention,
@@ -104,7 +118,7 @@ class Policy(nn.Module):
 
     @torch.no_grad()
     def whole_weights(self, gather: Gather = nullcontext) -> Iterator[tuple[str, Tensor]]:
-        """Each tensor of the plain model that this one equals, under the source model's name.
+        """Each tensor of the plain model that this one equals, and of its drafter, by name.
 
         A tensor is valid only until the next is drawn. With a `gather` that is a collective
         call, every rank must draw them all.
@@ -129,6 +143,10 @@ class Policy(nn.Module):
         weights = {
             name: weight.to(device, dtype, copy=True) for name, weight in self.whole_weights(gather)
         }
+        drafter = self.drafter
+        if drafter is not None:
+            drafter = DraftNetwork(model, drafter.config, drafter.source_digest, drafter.revision)
+            weights["draft_source"] = model.draft_source.to(device)
         tied = "lm_head.weight" not in weights
         model.load_state_dict(weights, strict=not tied, assign=True)
         if tied:
@@ -146,6 +164,7 @@ class Policy(nn.Module):
             stop_ids=self.stop_ids,
             context=self.context,
             autoregressive=self.autoregressive,
+            drafter=drafter,
         )
         return plain.requires_grad_(False).eval()
 

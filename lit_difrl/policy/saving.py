@@ -13,11 +13,12 @@ from typing import Any, Literal
 
 from huggingface_hub import save_torch_state_dict
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
 
 from lit_difrl.errors import UserError
-from lit_difrl.policy import sdar
-from lit_difrl.policy.card import model_card
+from lit_difrl.policy import drafter_folder, sdar
+from lit_difrl.policy.card import drafter_card, model_card
 from lit_difrl.policy.hub import first_line, quiet
 from lit_difrl.policy.inspection import FORMAT_KEY, FORMAT_VERSION
 from lit_difrl.policy.loading import require_matching_tensors
@@ -33,7 +34,9 @@ def save_policy(
     format: Literal["transformers", "sdar"] = "transformers",
     extra_files: Mapping[str, str] | None = None,
 ) -> None:
-    """Write an ordinary, merged model. A model saved there before is replaced once this is whole.
+    """Write an ordinary, merged model; or, of a policy with a drafter, the drafter alone.
+
+    A model saved there before is replaced once this is whole.
 
     Args:
         policy: The model.
@@ -45,6 +48,10 @@ def save_policy(
     if format not in ("transformers", "sdar"):
         raise UserError(f"The format must be transformers or sdar, not {format!r}.")
     tensors = _checked_tensors(policy, dict(policy.whole_weights() if weights is None else weights))
+    if policy.drafter is not None:
+        if format == "sdar":
+            raise UserError("A drafter has no sdar form: its model is still autoregressive.")
+        return _save_drafter(policy, Path(folder), tensors, extra_files or {})
     if format == "sdar":
         sdar.require_exportable(policy)
         tensors = sdar.tensors(tensors)
@@ -62,10 +69,30 @@ def save_policy(
     with _replacing(Path(folder)) as draft, quiet():
         save_torch_state_dict(tensors, draft, metadata={"format": "pt"})
         _save_tokenizer(policy.tokenizer, draft)
-        for name, text in files.items():
-            (draft / name).write_text(text, encoding="utf-8")
-        for shard in draft.glob("*.safetensors"):  # safetensors lets only their owner read them
-            shutil.copymode(draft / "config.json", shard)
+        _write_texts(draft, files)
+
+
+def _save_drafter(
+    policy: Policy, folder: Path, tensors: dict[str, Tensor], extra_files: Mapping[str, str]
+) -> None:
+    drafter = policy.drafter
+    assert drafter is not None
+    if folder.expanduser().resolve() == Path(policy.source).resolve():
+        raise UserError(f"{folder} holds the drafter's source model. Choose a new folder.")
+    source = policy.source, drafter.revision, drafter.source_digest
+    entry = drafter_folder.config_entry(drafter.config, *source)
+    files = {"config.json": _as_json({FORMAT_KEY: entry}), "README.md": drafter_card(policy)}
+    with _replacing(folder) as draft:
+        own = {name: tensors[name].contiguous() for name in drafter.parameters()}
+        save_file(own, draft / drafter_folder.WEIGHTS)
+        _write_texts(draft, {**files, **extra_files})
+
+
+def _write_texts(draft: Path, files: Mapping[str, str]) -> None:
+    for name, text in files.items():
+        (draft / name).write_text(text, encoding="utf-8")
+    for shard in draft.glob("*.safetensors"):  # safetensors lets only their owner read them
+        shutil.copymode(draft / "config.json", shard)
 
 
 def _checked_tensors(policy: Policy, weights: dict[str, Tensor]) -> dict[str, Tensor]:

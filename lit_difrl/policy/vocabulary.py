@@ -16,6 +16,10 @@ def chunk_rows(weight: Tensor) -> int:
 
 def logits_without(hidden: Tensor, weight: Tensor, mask_id: int) -> Tensor:
     """Logits in fp32, with the mask token left out."""
-    logits = torch.mm(hidden.to(weight.dtype), weight.T).float()
-    logits[:, mask_id] = EXCLUDED
+    return exclude(torch.mm(hidden.to(weight.dtype), weight.T).float(), mask_id)
+
+
+def exclude(logits: Tensor, mask_id: int, value: float = EXCLUDED) -> Tensor:
+    """Set the mask token's column in place. A drafted model's `mask_id` is past the last."""
+    logits[:, mask_id : mask_id + 1] = value
     return logits

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from lit_difrl.errors import UserError
-from lit_difrl.policy import Lora, Policy, PolicyConfig, load_policy
+from lit_difrl.policy import Drafter, Lora, Policy, PolicyConfig, load_policy
 from lit_difrl.policy.loading import require_matching_tensors
 from lit_difrl.runs.folder import find_checkpoint
 from lit_difrl.training import checkpoint_files, saved_state
@@ -19,6 +19,7 @@ def load_trained(source: str, starting_model: str | None = None) -> tuple[Policy
     checkpoint = checkpoint_files.read(path, lazily=True)
     settings = saved_state.read(checkpoint, path)["policy"] | {"gradient_checkpointing": False}
     settings["lora"] = settings["lora"] and Lora(**settings["lora"])
+    settings["drafter"] = settings.get("drafter") and Drafter(**settings["drafter"])
     if starting_model:
         settings |= {"name": starting_model, "revision": None}
     try:

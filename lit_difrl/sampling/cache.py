@@ -49,9 +49,13 @@ class PagedCache:
     ) -> None:
         heads, size = head_shape(config)
         # The page past the last takes the writes of padding tokens.
-        shape = (pages + 1, heads, page_tokens, size)
-        self.keys = [_zeros(shape, dtype, device) for _ in range(config.num_hidden_layers)]
-        self.values = [_zeros(shape, dtype, device) for _ in range(config.num_hidden_layers)]
+        shape = (config.num_hidden_layers, pages + 1, heads, page_tokens, size)
+        self.keys, self.values = _zeros(shape, dtype, device), _zeros(shape, dtype, device)
+        self.layers = [
+            (keys.detach(), values.detach())  # a compiled layer would trace a view to its base
+            for keys, values in zip(self.keys, self.values, strict=True)
+        ]
+        self.spare_cell = pages * page_tokens
         self.pages, self.page_tokens, self.device = pages, page_tokens, device
         self.free_pages = list(reversed(range(pages)))
         # Never one column, which would be compiled as a special case.
@@ -84,6 +88,14 @@ class PagedCache:
         """The cells, counted through all pages, of the slots' positions."""
         size = self.page_tokens
         return self.table[slots, positions // size] * size + positions % size
+
+    def copy(self, source: NDArray[np.int64], target: NDArray[np.int64]) -> None:
+        """Copy cells in every layer. All are read before any is written."""
+        (pages, places), (new_pages, new_places) = (
+            self.split(torch.from_numpy(cells).to(self.device)) for cells in (source, target)
+        )
+        for pool in (self.keys, self.values):
+            pool[:, new_pages, :, new_places] = pool[:, pages, :, places]
 
     def split(self, cells: Tensor) -> tuple[Tensor, Tensor]:
         """The page of each cell, and its place there."""

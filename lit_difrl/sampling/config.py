@@ -70,7 +70,36 @@ class Decoding:
             (0 < self.top_p <= 1, "top_p must be above 0 and at most 1"),
             (not isinstance(self.stop, str), "stop must be a list of strings"),
             (all(self.stop), "a stop string cannot be empty"),
+            (self.draft in (None, *get_args(Draft)), f"draft is one of {get_args(Draft)}, or null"),
+            (
+                self.draft_rows is None or 1 <= self.draft_rows <= MOST_DRAFT_ROWS,
+                f"draft_rows must be between 1 and {MOST_DRAFT_ROWS}, or null",
+            ),
         )
+
+    def check_draft(self, name: str, causal: bool, has_drafter: bool) -> None:
+        """Refuse drafting that the model cannot do. `causal`: blocks of one, with a shift."""
+        require(
+            name,
+            (
+                causal or self.draft in (None, "none"),
+                f"draft: {self.draft} speeds up autoregressive decoding, and this model is decoded "
+                "by block diffusion. Set draft to none; or, if the model is autoregressive, decode "
+                "it with block_size 1 and shift",
+            ),
+            (
+                has_drafter or not causal or self.draft not in ("model", "both"),
+                f"draft: {self.draft} needs a drafter, and this model has none. Train one with "
+                "`lit-difrl fit --config speedup`, or set draft to lookup",
+            ),
+            (
+                causal or not has_drafter,
+                "a model with a drafter is autoregressive, so block_size must be 1 or null",
+            ),
+        )
+
+    def drafts_from(self, has_drafter: bool) -> Draft:
+        return self.draft or ("both" if has_drafter else "none")
 
 
 @dataclass
@@ -85,6 +114,9 @@ class EngineConfig:
     """The most prompt tokens read in one forward."""
     cuda_graphs: bool = True
     """On a GPU, compile the decode step and capture it in CUDA graphs."""
+    draft_rows: int | None = None
+    """The rows in one forward that the active sequences share for drafting, so that a large batch
+    drafts nothing. null: as many as cost the device little more than one."""
 
     def __post_init__(self) -> None:
         require(
@@ -92,4 +124,8 @@ class EngineConfig:
             (self.max_active >= 1, "max_active must be at least 1"),
             (self.cache_gb is None or self.cache_gb > 0, "cache_gb must be above 0, or null"),
             (self.prefill_tokens >= 1, "prefill_tokens must be at least 1"),
+            (
+                self.draft_rows is None or self.draft_rows >= 1,
+                "draft_rows must be at least 1, or null",
+            ),
         )

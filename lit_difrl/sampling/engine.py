@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import replace
+from functools import cached_property
+from itertools import count
 
-import numpy as np
 import psutil
 import torch
 
@@ -14,35 +16,112 @@ from lit_difrl.errors import UserError
 from lit_difrl.memory import is_out_of_memory, release_memory
 from lit_difrl.policy import Policy
 from lit_difrl.sampling.cache import PagedCache, head_shape
-from lit_difrl.sampling.config import Decoding, EngineConfig
-from lit_difrl.sampling.decoder import Decoder
+from lit_difrl.sampling.config import MOST_DRAFT_ROWS, Decoding, EngineConfig
+from lit_difrl.sampling.fused import FusedModel, can_fuse
 from lit_difrl.sampling.scheduler import Scheduler
 from lit_difrl.sampling.sequence import Request, Sequence, whole_blocks
 from lit_difrl.sampling.step import CapturedStep, Step
 from lit_difrl.types import Trajectory
 
 Observer = Callable[[dict[int, list[int | None]]], None]
-"""Gets each active request's response so far, by index, with None where it is still masked."""
+"""Gets each active request's response so far, with None where it is still masked."""
+
+# The rows that cost little more than one, where the kernels do not say.
+CPU_FREE_ROWS, GPU_FREE_ROWS = 8, 64
 
 
-@dataclass
 class Engine:
-    """Samples from a policy whose weights are whole. It makes no collective call."""
+    """Samples from a policy whose weights are whole. It makes no collective call.
 
-    policy: Policy
-    config: EngineConfig = field(default_factory=EngineConfig)
-    poll: Callable[[], None] | None = None
-    """Called before every round. It may raise to abandon the work."""
-    page_tokens: int = 64
-    """The tokens in a page of the cache."""
-    static_shapes: bool = False
-    """Pad each round to a few fixed shapes, even without the CUDA graphs that need them."""
-    forward_tokens: int = 0
-    """The tokens that rounds have run through the model so far."""
+    Requests may be added and aborted between any two steps. The packed weights last until the
+    policy's change, and the cache and its graphs until `release`.
+
+    Args:
+        policy: The model.
+        config: Its resources.
+        poll: Called before every round. It may raise to abandon the work.
+        page_tokens: The tokens in a page of the cache.
+        static_shapes: Pad forwards to a few fixed shapes, even without the graphs that need them.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        config: EngineConfig | None = None,
+        poll: Callable[[], None] | None = None,
+        page_tokens: int = 64,
+        static_shapes: bool = False,
+    ) -> None:
+        self.policy, self.config, self.poll = policy, config or EngineConfig(), poll
+        self.page_tokens, self.static_shapes = page_tokens, static_shapes
+        self.forward_tokens = 0
+        """The rows that rounds have run through the model so far."""
+        self._ids = count()
+        self._waiting: deque[Sequence] = deque()
+        self._finished: dict[int, Trajectory] = {}
+        self._scheduler: Scheduler | None = None
+        self._fused: FusedModel | None = None
+        self._weights: list[tuple[int, int]] = []
+        self._shrink, self._has_grown = 1, False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or (self._scheduler and self._scheduler.active))
 
     def fits(self, request: Request, decoding: Decoding) -> bool:
         """Whether the prompt and its longest response fit in the model's context."""
-        return self._longest(request, decoding) <= self.policy.context
+        tokens = len(request.prompt_ids) + replace(request, decoding=decoding).limit
+        size = decoding.block_size or self.policy.block_size
+        return whole_blocks(tokens, size) <= self.policy.context
+
+    def add(self, request: Request) -> int:
+        """Queue a request, or refuse it. Returns its id."""
+        self._check(request)
+        if not self.busy:
+            self._follow_weights()
+            self._shrink = 1
+        decoding = request.decoding
+        rows = size = decoding.block_size or self.policy.block_size
+        if decoding.drafts_from(self.policy.drafter is not None) != "none":
+            rows = decoding.draft_rows or min(self._draft_rows, MOST_DRAFT_ROWS)
+        sequence = Sequence(next(self._ids), request, size, rows)
+        if sequence.longest > self._most_pages * self.page_tokens:
+            raise UserError(
+                f"the KV cache's {self._cache_bytes / 2**30:.3g} GB cannot hold one sequence of "
+                f"{sequence.longest} tokens. Raise model.engine.cache_gb or lower max_new_tokens"
+            )
+        self._waiting.append(sequence)
+        self._has_grown = True
+        return sequence.id
+
+    def step(self, on_round: Observer | None = None) -> dict[int, Trajectory]:
+        """Run one round. Returns the responses that have ended; they and `on_round` go by id."""
+        if self.busy:
+            self._advance(on_round)
+        finished, self._finished = self._finished, {}
+        return finished
+
+    def abort(self, *ids: int) -> None:
+        """Forget these requests, and free their places. One that has ended is ignored."""
+        unwanted = set(ids)
+        kept = [sequence for sequence in self._waiting if sequence.id not in unwanted]
+        self._waiting.clear()
+        self._waiting.extend(kept)
+        self._finished = {id: x for id, x in self._finished.items() if id not in unwanted}
+        if scheduler := self._scheduler:
+            for slot in [s for s, sequence in scheduler.active.items() if sequence.id in unwanted]:
+                scheduler.vacate(slot)
+
+    def release(self) -> None:
+        """Hand the cache's memory back. Unfinished requests go on at the next step."""
+        while self._scheduler and self._scheduler.active:
+            self._scheduler.preempt()
+        self._scheduler = None
+
+    def close(self) -> None:
+        """Hand back the packed weights too. They are made again if more requests come."""
+        self.release()
+        self._fused, self._weights = None, []
 
     def generate(
         self, requests: list[Request], decoding: Decoding, on_round: Observer | None = None
@@ -54,113 +133,149 @@ class Engine:
     def stream(
         self, requests: list[Request], decoding: Decoding, on_round: Observer | None = None
     ) -> Iterator[tuple[int, Trajectory]]:
-        """Each request's index and trajectory, as soon as it is finished."""
-        self._check(requests, decoding)
-        left, shrink = dict(enumerate(requests)), 1
-        scheduler: Scheduler | None
-        while left:
-            try:
-                scheduler = self._start(left, decoding, shrink)
-                while left:
-                    for index, trajectory in self._round(scheduler, on_round):
-                        del left[index]
-                        yield index, trajectory
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                if self._slots(len(left), shrink) == 1:
-                    raise UserError(
-                        "out of memory while sampling one sequence at a time. "
-                        "Lower max_new_tokens or model.engine.cache_gb"
-                    ) from error
-                shrink *= 2
-                slots = self._slots(len(left), shrink)
-                warnings.warn(f"out of memory; sampling {slots} sequences at a time", stacklevel=2)
-            if left:
-                scheduler = None
-                release_memory()
+        """Each request's index and trajectory under one decoding, as soon as it is finished."""
+        decoding.check("decoding", self.policy.block_size)
+        left: dict[int, int] = {}
 
-    @torch.no_grad()
-    def _round(
-        self, scheduler: Scheduler, on_round: Observer | None
-    ) -> list[tuple[int, Trajectory]]:
+        def by_index(responses: dict[int, list[int | None]]) -> None:
+            assert on_round is not None
+            on_round({left[id]: tokens for id, tokens in responses.items() if id in left})
+
+        try:
+            for index, request in enumerate(requests):
+                left[self.add(replace(request, decoding=decoding))] = index
+            while left:
+                if not self._finished.keys() & left.keys():
+                    self._advance(on_round and by_index)
+                for id in [id for id in self._finished if id in left]:
+                    yield left.pop(id), self._finished.pop(id)
+        finally:
+            self.abort(*left)
+
+    def _advance(self, on_round: Observer | None) -> None:
         if self.poll:
             self.poll()
-        decoder = scheduler.decoder
-        with torch.autocast(self.policy.device.type, enabled=False):
-            scheduler.admit()
-            active = np.fromiter(scheduler.active, np.int64)
-            self.forward_tokens += decoder.size * int(len(active) + decoder.uncached[active].sum())
-            decoder.denoise(active)
-        if on_round:
-            on_round(_responses_so_far(scheduler))
-        return scheduler.collect()
-
-    def _longest(self, request: Request, decoding: Decoding) -> int:
-        tokens = len(request.prompt_ids) + request.limit(decoding.max_new_tokens)
-        return whole_blocks(tokens, decoding.block_size or self.policy.block_size)
-
-    def _check(self, requests: list[Request], decoding: Decoding) -> None:
-        decoding.check("decoding", self.policy.block_size)
-        vocabulary = self.policy.model.config.vocab_size
-        for request in requests:
-            if not request.prompt_ids:
-                raise UserError("a prompt is empty; it needs at least one token")
-            for token in (min(request.prompt_ids), max(request.prompt_ids)):
-                if not 0 <= token < vocabulary:
-                    raise UserError(
-                        f"a prompt has the token id {token}, outside the model's {vocabulary}. "
-                        "Encode it with the model's own tokenizer"
-                    )
-            if request.max_new_tokens is not None and request.max_new_tokens < 1:
-                raise UserError("a request's max_new_tokens must be at least 1, or None")
-            if not self.fits(request, decoding):
+        try:
+            return self._round(on_round)
+        except BaseException as error:
+            slots = self._slots()
+            self.release()  # a round that was cut short may have left the cache half written
+            if not is_out_of_memory(error):
+                raise
+            if slots == 1:
                 raise UserError(
-                    f"a prompt of {len(request.prompt_ids)} tokens and max_new_tokens "
-                    f"{decoding.max_new_tokens} exceed the model's context of {self.policy.context}"
+                    "out of memory while sampling one sequence at a time. "
+                    "Lower max_new_tokens or model.engine.cache_gb"
+                ) from error
+        self._shrink *= 2
+        warnings.warn(f"out of memory; sampling {self._slots()} sequences at a time", stacklevel=2)
+        release_memory()
+
+    def _round(self, on_round: Observer | None) -> None:
+        with torch.no_grad(), torch.autocast(self.policy.device.type, enabled=False):
+            scheduler = self._make_room()
+            scheduler.admit()
+            decoder, active = scheduler.decoder, scheduler.active
+            added = decoder.advance(active)
+        self.forward_tokens += decoder.rows_run
+        so_far: dict[int, list[int | None]] = {}
+        if on_round:
+            so_far = {x.id: [*x.token_ids, *decoder.unfinished(s, x)] for s, x in active.items()}
+        self._finished |= scheduler.collect(added)
+        if on_round:
+            on_round(so_far)
+
+    def _check(self, request: Request) -> None:
+        policy, decoding = self.policy, request.decoding
+        decoding.check("decoding", policy.block_size)
+        causal = (decoding.block_size or policy.block_size) == 1 and policy.shift
+        decoding.check_draft("decoding", causal, policy.drafter is not None)
+        if not request.prompt_ids:
+            raise UserError("a prompt is empty; it needs at least one token")
+        vocabulary = policy.model.config.vocab_size
+        for token in (min(request.prompt_ids), max(request.prompt_ids)):
+            if not 0 <= token < vocabulary:
+                raise UserError(
+                    f"a prompt has the token id {token}, outside the model's {vocabulary}. "
+                    "Encode it with the model's own tokenizer"
                 )
-
-    def _slots(self, requests: int, shrink: int) -> int:
-        return max(1, min(requests, self.config.max_active) // shrink)
-
-    def _start(self, requests: dict[int, Request], decoding: Decoding, shrink: int) -> Scheduler:
-        policy, config = self.policy, self.config
-        model, device = policy.model.config, policy.device
-        on_gpu, slots = device.type == "cuda", self._slots(len(requests), shrink)
-        page = self.page_tokens
-        lengths = sorted((self._longest(r, decoding) for r in requests.values()), reverse=True)
-        needs = [-(-length // page) for length in lengths[:slots]]
-
-        heads, size = head_shape(model)
-        page_bytes = 2 * model.num_hidden_layers * heads * size * page * policy.dtype.itemsize
-        budget = config.cache_gb * 2**30 if config.cache_gb else _free_bytes(device) / 2
-        if budget < needs[0] * page_bytes:
+        if request.max_new_tokens is not None and request.max_new_tokens < 1:
+            raise UserError("a request's max_new_tokens must be at least 1, or None")
+        if not self.fits(request, decoding):
             raise UserError(
-                f"the KV cache's {budget / 2**30:.3g} GB cannot hold one sequence of {lengths[0]} "
-                "tokens. Raise model.engine.cache_gb or lower max_new_tokens"
+                f"a prompt of {len(request.prompt_ids)} tokens and max_new_tokens "
+                f"{decoding.max_new_tokens} exceed the model's context of {policy.context}"
             )
-        pages = max(needs[0], min(sum(needs) + slots, int(budget / page_bytes / shrink)))
-        cache = PagedCache(model, pages, page, slots, lengths[0], policy.dtype, device)
 
-        captured = on_gpu and config.cuda_graphs
-        step = (CapturedStep if captured else Step)(policy, decoding, cache, slots)
-        decoder = Decoder(step, slots, static=captured or self.static_shapes)
-        sequences = [Sequence(i, r, r.limit(decoding.max_new_tokens)) for i, r in requests.items()]
-        return Scheduler(sequences, decoder, config.prefill_tokens // shrink)
+    def _follow_weights(self) -> None:
+        """Start afresh if any weight has been written to, moved or replaced."""
+        weights = [
+            (weight.data_ptr(), 0 if weight.is_inference() else weight._version)
+            for weight in self.policy.parameters()
+        ]
+        if weights != self._weights:
+            self._scheduler = self._fused = None
+            vars(self).pop("_free_bytes", None)
+            self._fused = FusedModel(self.policy) if can_fuse(self.policy) else None
+            self._weights = weights
 
+    @property
+    def _draft_rows(self) -> int:
+        usual = GPU_FREE_ROWS if self.policy.device.type == "cuda" else CPU_FREE_ROWS
+        return self.config.draft_rows or (self._fused.free_rows if self._fused else usual)
 
-def _free_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return int(psutil.virtual_memory().available)
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
+    @cached_property
+    def _free_bytes(self) -> int:
+        """Before there is a cache."""
+        if self.policy.device.type != "cuda":
+            return int(psutil.virtual_memory().available)
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.policy.device)[0]
 
+    @property
+    def _cache_bytes(self) -> float:
+        return self.config.cache_gb * 2**30 if self.config.cache_gb else self._free_bytes / 2
 
-def _responses_so_far(scheduler: Scheduler) -> dict[int, list[int | None]]:
-    decoder, responses = scheduler.decoder, {}
-    for slot, sequence in scheduler.active.items():
-        places = zip(decoder.tokens[slot].tolist(), decoder.masked[slot], strict=True)
-        block = [None if masked else token for token, masked in places]
-        given = max(0, len(sequence.request.prompt_ids) - int(decoder.start[slot]))
-        responses[sequence.index] = [*sequence.token_ids, *block[given:]]
-    return responses
+    @property
+    def _most_pages(self) -> int:
+        model = self.policy.model.config
+        heads, size = head_shape(model)
+        token_bytes = 2 * model.num_hidden_layers * heads * size * self.policy.dtype.itemsize
+        return int(self._cache_bytes / token_bytes / self.page_tokens)
+
+    def _sequences(self) -> list[Sequence]:
+        return [*(self._scheduler.active.values() if self._scheduler else ()), *self._waiting]
+
+    def _slots(self, spare: int = 1) -> int:
+        return max(1, min(spare * len(self._sequences()), self.config.max_active) // self._shrink)
+
+    def _needs(self, spare: int) -> tuple[int, int, int]:
+        """The pages, the slots and one slot's pages that `spare` times today's requests need."""
+        slots = self._slots(spare)
+        pages = sorted((-(-x.longest // self.page_tokens) for x in self._sequences()), reverse=True)
+        wanted = min(spare * sum(pages[:slots]) + slots, self._most_pages // self._shrink)
+        return max(pages[0], wanted), slots, spare * pages[0]
+
+    def _make_room(self) -> Scheduler:
+        """A scheduler whose cache suits the requests. A cache that they outgrow is replaced."""
+        has_grown, self._has_grown = self._has_grown, False
+        if self._scheduler is None:
+            self._scheduler = self._start(*self._needs(spare=1))
+        elif has_grown:
+            held = self._scheduler.cache.pages, *self._scheduler.cache.table.shape
+            if any(need > has for need, has in zip(self._needs(spare=1), held, strict=True)):
+                self.release()
+                self._scheduler = self._start(*map(max, self._needs(spare=2), held))
+        return self._scheduler
+
+    def _start(self, pages: int, slots: int, width: int) -> Scheduler:
+        policy, page, device = self.policy, self.page_tokens, self.policy.device
+        model = policy.model.config
+        cache = PagedCache(model, pages, page, slots, width * page, policy.dtype, device)
+        step = (
+            CapturedStep(policy, cache)
+            if device.type == "cuda" and self.config.cuda_graphs
+            else Step(policy, cache, self._fused, self.static_shapes)
+        )
+        prefill_tokens = self.config.prefill_tokens // self._shrink
+        return Scheduler(step, self._waiting, prefill_tokens, self._draft_rows)

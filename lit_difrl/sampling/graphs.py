@@ -26,9 +26,8 @@ class _Capture:
 class CudaGraphs:
     """A graph for each function and set of input shapes, captured when first met.
 
-    A graph holds the addresses of the weights and the cache, and the decoding's numbers as
-    constants, so it must not outlive its rollout. The graphs share their memory: an output is
-    valid only until the next replay.
+    A graph holds the addresses of the weights and the cache, so it must not outlive either. The
+    graphs share their memory: an output is valid only until the next replay.
     """
 
     def __init__(self, device: torch.device) -> None:

@@ -24,12 +24,13 @@ class LayerAttention:
     tables: Tensor
     ends: Tensor
     order: Tensor
+    unseen: Tensor
 
     def __call__(self, _: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         write(self.keys, self.pages, self.places, key)
         write(self.values, self.pages, self.places, value)
         return paged_attention(
-            query, self.keys, self.values, self.tables, self.ends, self.order, scale
+            query, self.keys, self.values, self.tables, self.ends, self.order, self.unseen, scale
         )
 
 
@@ -39,14 +40,13 @@ class PagedAttention:
     Args:
         cache: Receives this round's keys and values before they are read.
         cells: [N, B], where each token is cached.
-        reading: `tables`, `ends` and `order`, as `paged_attention` takes them.
+        reading: `tables`, `ends`, `order` and `unseen`, as `paged_attention` takes them.
     """
 
     def __init__(self, cache: PagedCache, cells: Tensor, *reading: Tensor) -> None:
         where = cache.split(cells.flatten())
         self.layers = [
-            LayerAttention(keys, values, *where, *reading)
-            for keys, values in zip(cache.keys, cache.values, strict=True)
+            LayerAttention(keys, values, *where, *reading) for keys, values in cache.layers
         ]
 
     def __call__(

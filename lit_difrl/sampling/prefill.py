@@ -1,48 +1,38 @@
-"""Reading the whole blocks of several prompts in one forward."""
+"""Reading the whole blocks of several prompts into the cache."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from lit_difrl.policy import Policy
-from lit_difrl.policy.attention import block_causal_spans, packed_attention
+from lit_difrl.sampling.step import Rows, Step
+
+# Rows that attend together: enough to fill a kernel's tile, and few enough to waste little.
+CPU_ROWS, GPU_ROWS = 8, 16
 
 
-@dataclass(frozen=True)
-class Prefix:
-    """What decoding needs of a prompt's whole blocks."""
+def prefill(step: Step, contexts: dict[int, list[int]], block_size: int, tokens: int) -> Tensor:
+    """Cache each slot's context, `tokens` at a time. Returns its last hidden state, [slots, H]."""
+    together = GPU_ROWS if step.cache.device.type == "cuda" else CPU_ROWS
+    size = block_size * max(1, together // block_size)
+    pieces = [
+        (slot, start, min(size, len(context) - start), len(context))
+        for slot, context in contexts.items()
+        for start in range(0, len(context), size)
+    ]
+    slots, starts, counts, lengths = np.array(pieces).T.copy()
+    token_ids = np.concatenate([np.pad(x, (0, -len(x) % size)) for x in contexts.values()])
+    token_ids, offsets = token_ids.reshape(-1, size), np.arange(size)
+    positions = starts[:, None] + offsets
+    later = counts[:, None] - (offsets // block_size + 1) * block_size
+    unseen = (1 << later.clip(min=0)) - 1
 
-    layers: list[tuple[Tensor, Tensor]]
-    """Each layer's keys and values, [tokens, heads, head size], of all the prompts read with it."""
-    rows: NDArray[np.int64]
-    """Which of those tokens are its own."""
-    last_hidden: Tensor
-    """Under `shift`, it predicts the next block's first token."""
-
-
-def prefill(
-    policy: Policy, contexts: list[tuple[int, ...]], block_size: int
-) -> dict[tuple[int, ...], Prefix]:
-    lengths = [len(context) for context in contexts]
-    starts = np.cumsum([0, *lengths])[:-1].tolist()
-    places = list(zip(starts, lengths, strict=True))
-    spans = np.concatenate([block_causal_spans(n, block_size, start) for start, n in places])
-    attend = packed_attention(spans, policy.device)
-    layers = []
-
-    def record(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        layers.append((key, value))
-        return attend(layer, query, key, value, scale)
-
-    token_ids = torch.tensor([token for context in contexts for token in context])
-    positions = torch.cat([torch.arange(n) for n in lengths])
-    hidden = policy(token_ids.to(policy.device), positions.to(policy.device), record)
-    return {
-        context: Prefix(layers, start + np.arange(n), hidden[start + n - 1])
-        for context, (start, n) in zip(contexts, places, strict=True)
-    }
+    last, at_once = [], max(1, tokens // size)
+    for first in range(0, len(pieces), at_once):
+        some = slice(first, first + at_once)
+        parts = slots, token_ids, positions, starts, counts, unseen
+        hidden = step.forward(Rows(*(part[some] for part in parts)))
+        ending = np.flatnonzero((starts + counts == lengths)[some])
+        last.append(hidden[step.on_device(ending), step.on_device(counts[some][ending] - 1)])
+    return torch.cat(last)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from lit_difrl.policy import Policy
+from lit_difrl.sampling.config import Decoding
 from lit_difrl.types import StopReason, Trajectory
 
 
@@ -17,9 +18,12 @@ class Request:
     """Names the response's random draws; see `draws.key`."""
     max_new_tokens: int | None = None
     """A cap that can only lower the decoding's own."""
+    decoding: Decoding = field(default_factory=Decoding)
 
-    def limit(self, max_new_tokens: int) -> int:
-        return min(max_new_tokens, self.max_new_tokens or max_new_tokens)
+    @property
+    def limit(self) -> int:
+        longest = self.decoding.max_new_tokens
+        return min(longest, self.max_new_tokens or longest)
 
 
 def whole_blocks(tokens: int, block_size: int) -> int:
@@ -27,13 +31,16 @@ def whole_blocks(tokens: int, block_size: int) -> int:
     return -(-tokens // block_size) * block_size
 
 
-@dataclass
+@dataclass(eq=False)
 class Sequence:
     """The finished blocks of one response: all that is needed to continue it."""
 
-    index: int
+    id: int
     request: Request
-    limit: int
+    block_size: int
+    rows: int
+    """The most cells that one round writes beyond the finished blocks."""
+    forwards: int = 0
     token_ids: list[int] = field(default_factory=list)
     rounds: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -42,10 +49,30 @@ class Sequence:
     def known(self) -> list[int]:
         return self.request.prompt_ids + self.token_ids
 
-    def ending(self, new: int, policy: Policy, stops: list[str]) -> Trajectory | None:
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt_ids) + len(self.token_ids)
+
+    @property
+    def context(self) -> int:
+        """The tokens in its whole blocks."""
+        return self.length - self.length % self.block_size
+
+    @property
+    def longest(self) -> int:
+        """The most cells that it may ever need."""
+        tokens = len(self.request.prompt_ids) + self.request.limit
+        return whole_blocks(tokens, self.block_size) - self.block_size + self.rows
+
+    @property
+    def next_round(self) -> int:
+        return max(self.rounds[-self.block_size :], default=-1) + 1
+
+    def ending(self, new: int, policy: Policy) -> Trajectory | None:
         """The trajectory, if the response ends within its `new` latest tokens."""
-        first, length = len(self.token_ids) - new, min(len(self.token_ids), self.limit)
-        reason: StopReason | None = "length" if length == self.limit else None
+        limit, stops = self.request.limit, self.request.decoding.stop
+        first, length = len(self.token_ids) - new, min(len(self.token_ids), limit)
+        reason: StopReason | None = "length" if length == limit else None
         shown = length
         for place in range(first, length):
             if self.token_ids[place] in policy.stop_ids:
@@ -70,12 +97,8 @@ class Sequence:
         return self._trajectory(length, reason, text(0, shown)) if reason else None
 
     def _trajectory(self, length: int, reason: StopReason, text: str) -> Trajectory:
-        return Trajectory(
-            self.request.prompt_ids,
-            self.token_ids,
-            self.rounds,
-            self.logprobs,
-            length,
-            reason,
-            text,
-        )
+        prompt = self.request.prompt_ids
+        # Drafts that were accepted after the end are no part of the last block.
+        end = whole_blocks(len(prompt) + length, self.block_size) - len(prompt)
+        made = self.token_ids[:end], self.rounds[:end], self.logprobs[:end]
+        return Trajectory(prompt, *made, length, reason, text, self.forwards)

@@ -1,87 +1,153 @@
-"""The device's part of a round: two functions of tensors alone, with no host synchronisation.
+"""One forward of the model over the cache, and its logits, in each device's fastest form.
 
-Shapes: N blocks of B tokens, R masked positions.
+Shapes: N blocks of B rows, each block from one sequence; H hidden size; V vocabulary.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from lit_difrl.policy import Policy
 from lit_difrl.policy.fast_path import FastPath
-from lit_difrl.policy.vocabulary import chunk_rows
+from lit_difrl.policy.vocabulary import chunk_rows, exclude, logits_without
 from lit_difrl.sampling.cache import PagedCache
-from lit_difrl.sampling.config import Decoding
+from lit_difrl.sampling.fused import FusedModel
 from lit_difrl.sampling.graphs import CudaGraphs
 from lit_difrl.sampling.paged_attention import PagedAttention
-from lit_difrl.sampling.products import Products, forwards_replaced
-from lit_difrl.sampling.unmasking import choose, draw
 
 COMPILE = FastPath("compiling the decode step")
 CAPTURE = FastPath("capturing the decode step in a CUDA graph")
+SMALLEST_BUCKET = 32  # rows
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The input of one forward."""
+
+    slots: Indices
+    """[N]"""
+    token_ids: Indices
+    """[N, B]"""
+    positions: Indices
+    """[N, B]"""
+    starts: Indices
+    """[N]: a block's rows are cached one after another, from this place in its sequence."""
+    counts: Indices
+    """[N]: the rows beyond these are padding."""
+    unseen: Indices
+    """[N, B]: which of its block's rows each does not see, as `paged_attention` takes it."""
+    depths: Indices | None = None
+    """[N, B]: 0 for a clean row, and j for a drafter's j-th noisy row."""
+
+
+def _bucket(count: int, smallest: int) -> int:
+    """The next of four sizes in each doubling, so that few shapes recur and little is padding."""
+    step = max(smallest, 1 << (count - 1).bit_length() >> 3)
+    return -(-count // step) * step
 
 
 class Step:
-    """The model's body and its head, as they run for one rollout."""
+    """The model on one cache. With `static`, forwards are padded to the few shapes of graphs."""
 
-    def __init__(self, policy: Policy, decoding: Decoding, cache: PagedCache, slots: int) -> None:
-        self.policy, self.decoding, self.cache = policy, decoding, cache
-        self.last_hidden = torch.zeros(
-            slots + 1, policy.hidden_size, dtype=policy.dtype, device=policy.device
-        )
-        """Of each slot's last finished token, for `shift`. The extra row takes unwanted writes."""
-        self.products = Products(policy.model.model, policy.head, decoding.max_new_tokens)
+    def __init__(
+        self, policy: Policy, cache: PagedCache, fused: FusedModel | None, static: bool
+    ) -> None:
+        self.policy, self.cache, self.fused, self.static = policy, cache, fused, static
 
-    def run(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
-        """Call `body` or `head` with inputs that may be on the host."""
-        with self.products.quicker():
-            return function(*(x.to(self.cache.device) for x in inputs))
+    def forward(self, rows: Rows) -> Tensor:
+        """The hidden states [N, B, H], which are valid until the next forward."""
+        cache, (count, size) = self.cache, rows.token_ids.shape
+        blocks = _bucket(count, max(1, SMALLEST_BUCKET // size)) if self.static else count
+
+        def padded(array: Indices, fill: int = 0) -> Tensor:
+            if blocks > count:
+                array = np.concatenate([array, np.full((blocks - count, *array.shape[1:]), fill)])
+            return torch.from_numpy(array)
+
+        real, ends = np.arange(size) < rows.counts[:, None], rows.starts + rows.counts
+        cells = cache.locate(rows.slots[:, None], rows.starts[:, None] + np.arange(size) * real)
+        width = None if self.static else cache.pages_for(int(ends.max()))
+        # Longest first. A sequence's blocks are neighbours, and so fetch its pages only once.
+        order = np.lexsort((rows.slots, -np.array(cache.held)[rows.slots]))
+        inputs = [
+            padded(rows.token_ids).flatten(),
+            padded(rows.positions).flatten(),
+            padded(np.where(real, cells, cache.spare_cell), cache.spare_cell).flatten(),
+            padded(cache.table[rows.slots, :width]).contiguous(),
+            padded(ends, 1),
+            torch.from_numpy(np.concatenate([order, np.arange(count, blocks)])),
+            padded(rows.unseen).flatten(),
+            *([] if rows.depths is None else [padded(rows.depths).flatten()]),
+        ]
+        return self.run(inputs).unflatten(0, (blocks, size))[:count]
+
+    def run(self, inputs: Sequence[Tensor]) -> Tensor:
+        return self.body(*map(self.on_device, inputs))
 
     def body(
         self,
         token_ids: Tensor,
         positions: Tensor,
         cells: Tensor,
-        slots: Tensor,
-        closing: Tensor,
-        *reading: Tensor,
+        tables: Tensor,
+        ends: Tensor,
+        order: Tensor,
+        unseen: Tensor,
+        depths: Tensor | None = None,
     ) -> Tensor:
-        """[N * B, hidden]: the hidden state that predicts each position.
-
-        Args:
-            token_ids, positions, cells: [N, B].
-            slots: [N], the slot of each block.
-            closing: [N], the same for a finished block, and the extra row for any other.
-            reading: What each block reads of the cache, as `PagedAttention` takes them.
-        """
+        """[N * B, H], from tensors alone and with no wait for the device."""
+        reading = [tables, ends, order, unseen]
+        if self.fused:
+            return self.fused.body(self.cache, token_ids, positions, cells, reading, depths)
         attention = PagedAttention(self.cache, cells, *reading)
-        hidden = self.policy(token_ids.flatten(), positions.flatten(), attention)
-        if not self.policy.shift:
-            return hidden
-        blocks = hidden.unflatten(0, token_ids.shape)
-        self.last_hidden.index_copy_(0, closing, blocks[:, -1])
-        return torch.cat([self.last_hidden[slots, None], blocks[:, :-1]], dim=1).flatten(0, 1)
+        return self.policy(token_ids, positions, attention, depths)
 
-    def head(
-        self, predictors: Tensor, rows: Tensor, uniforms: Tensor, masked: Tensor, quota: Tensor
-    ) -> Tensor:
-        """[3, N, B]: candidates, log-probabilities and what to reveal, as one copy to the host."""
-        chunks = -(-rows.shape[0] // chunk_rows(self.policy.head.weight))
-        drawn = [
-            draw(self.products.logits(hidden, self.policy.mask_id), uniform, self.decoding)
-            for hidden, uniform in zip(
-                predictors[rows].chunk(chunks), uniforms.chunk(chunks), strict=True
-            )
-        ]
-        row_of = (masked.flatten().cumsum(0) - 1).clamp(min=0).view_as(masked)
-        candidates, logprobs, certainty = (torch.cat(x)[row_of] for x in zip(*drawn, strict=True))
-        reveal = choose(certainty, masked, quota, self.decoding)
-        return torch.stack([candidates.float(), logprobs, reveal.float()])
+    def logits(self, hidden: Tensor, counts: Sequence[int]) -> Iterator[tuple[int, slice, Tensor]]:
+        """The logits of [rows, H], whose rows are in consecutive groups of these sizes.
+
+        It yields a group's number, some of its rows and their logits. All groups share each
+        reading of the head's weight, and only a chunk of logits exists at a time.
+        """
+        weight, mask_id = self.policy.head.weight, self.policy.mask_id
+        chunks = -(-len(hidden) // chunk_rows(weight))
+        edges, start = np.cumsum([0, *counts]).tolist(), 0
+        for chunk in hidden.chunk(chunks):
+            if self.fused:
+                logits = exclude(self.fused.logits(chunk), mask_id)
+            else:
+                logits = logits_without(chunk, weight, mask_id)
+            for group in range(len(counts)):
+                first, last = max(edges[group], start), min(edges[group + 1], start + len(chunk))
+                if first < last:
+                    yield group, slice(first, last), logits[first - start : last - start]
+            start += len(chunk)
+
+    def on_device(self, array: NDArray[Any] | Tensor) -> Tensor:
+        return torch.as_tensor(array).to(self.cache.device, non_blocking=True)
+
+
+@contextmanager
+def _forwards_replaced(forwards: Mapping[Any, Callable[..., Tensor]]) -> Iterator[None]:
+    """Run these modules another way. One that a library has wrapped is left as it is."""
+    stock = [module for module in forwards if "forward" not in vars(module)]
+    try:
+        for module in stock:
+            vars(module)["forward"] = forwards[module]
+        yield
+    finally:
+        for module in stock:
+            vars(module).pop("forward", None)
 
 
 def _layer(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor, attention: Any) -> Tensor:
@@ -95,7 +161,7 @@ def _compiled_layer() -> Callable[..., Tensor]:
 
 
 def _run_compiled(
-    layer: nn.Module,
+    policy: Policy,
     index: int,
     hidden: Tensor,
     *,
@@ -103,36 +169,38 @@ def _run_compiled(
     block_attention: PagedAttention,
     **_: Any,
 ) -> Tensor:
+    layer: nn.Module = policy.model.model.layers[index]
     attention = block_attention.layers[index]
     for tensor in (hidden, *position_embeddings, attention.tables):
         torch._dynamo.maybe_mark_dynamic(tensor, 1)
     for tensor in vars(attention).values():
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    if policy.drafter and policy.drafter.gate.noisy is not None:
+        torch._dynamo.maybe_mark_dynamic(policy.drafter.gate.noisy, 0)
     inputs = layer, hidden, *position_embeddings, attention
     return COMPILE.run(lambda: _compiled_layer()(*inputs), lambda: _layer(*inputs))
 
 
 class CompiledStep(Step):
-    """One layer is compiled, and serves every layer, batch size, cache size and rollout.
-
-    The head is not: it is a small part of the time, and it alone reads the decoding, whose
-    numbers a schedule may change at every step.
-    """
+    """One layer is compiled, and serves every layer, batch size, cache size and rollout."""
 
     def body(self, *inputs: Tensor) -> Tensor:  # type: ignore[override]
         layers = enumerate(self.policy.model.model.layers)
-        with forwards_replaced({x: partial(_run_compiled, x, index) for index, x in layers}):
+        with _forwards_replaced({x: partial(_run_compiled, self.policy, i) for i, x in layers}):
             return super().body(*inputs)
 
 
 class CapturedStep(CompiledStep):
-    """Body and head are replayed from CUDA graphs."""
+    """The body is replayed from CUDA graphs.
 
-    def __init__(self, policy: Policy, decoding: Decoding, cache: PagedCache, slots: int) -> None:
-        super().__init__(policy, decoding, cache, slots)
+    The head is not. It alone reads the decodings, and it is launched while the body still runs.
+    """
+
+    def __init__(self, policy: Policy, cache: PagedCache) -> None:
+        super().__init__(policy, cache, None, static=True)
         self.graphs = CudaGraphs(cache.device)
 
-    def run(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+    def run(self, inputs: Sequence[Tensor]) -> Tensor:
         return CAPTURE.run(
-            lambda: self.graphs.run(function, inputs), lambda: Step.run(self, function, inputs)
+            lambda: self.graphs.run(self.body, inputs), lambda: Step.run(self, inputs)
         )

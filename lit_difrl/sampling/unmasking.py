@@ -1,7 +1,7 @@
 """Drawing candidates, and the four rules that choose which of them to reveal.
 
-Shapes: R masked positions, V vocabulary, N sequences, B block size. Nothing here reads a
-tensor's value on the host, so all of it can be captured in a CUDA graph.
+Shapes: R masked positions, V vocabulary, N sequences, B block size. Nothing here waits for a
+tensor's value on the host.
 """
 
 import torch
@@ -72,3 +72,9 @@ def choose(certainty: Tensor, masked: Tensor, quota: Tensor, decoding: Decoding)
     elif decoding.unmasking == "entropy":
         reveal = reveal | (-ranked.cumsum(-1) < decoding.entropy_bound)
     return masked & torch.zeros_like(masked).scatter(1, order, reveal)
+
+
+def likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The probabilities and ids [R, count] of each row's likeliest tokens."""
+    chances, ids = logits.softmax(-1).topk(min(count, logits.shape[1]))
+    return chances.nan_to_num(), ids

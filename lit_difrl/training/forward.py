@@ -39,7 +39,10 @@ class Forward:
         known = np.where(packed.token_ids < width, packed.token_ids, model.mask_id)
         token_ids, positions = (torch.from_numpy(x).to(device) for x in (known, packed.positions))
         with backend.autocast():
-            hidden = model(token_ids, positions, packed_attention(packed.spans, device))
+            if packed.depths.any():
+                hidden = _clean_then_noisy(model, token_ids, positions, packed)
+            else:
+                hidden = model(token_ids, positions, packed_attention(packed.spans, device))
         return cls(model, packed, backend, hidden, packed.reads)
 
     def through(self, model: Policy) -> Forward:
@@ -57,7 +60,11 @@ class Forward:
     @property
     def own(self) -> Tensor:
         """[N, H]: the hidden state at each scored token's own position."""
-        return self.hidden[self._join(lambda read: read.own)]
+        return self.hidden[self.own_rows]
+
+    @cached_property
+    def own_rows(self) -> Tensor:
+        return self._join(lambda read: read.own)
 
     @cached_property
     def predictor_rows(self) -> Tensor:
@@ -107,6 +114,35 @@ class Forward:
     def _join(self, rows: Callable[[Read], ArrayLike | Tensor]) -> Tensor:
         parts = [torch.as_tensor(rows(read)) for read in self.reads]
         return torch.cat(parts or [torch.zeros(0, dtype=torch.int64)]).to(self.hidden.device)
+
+
+def _clean_then_noisy(
+    model: Policy, token_ids: Tensor, positions: Tensor, packed: Packed
+) -> Tensor:
+    """No clean row sees a drafter's noisy ones, so the clean run first, with no gradient."""
+    device, is_noisy = token_ids.device, packed.depths > 0
+    order = is_noisy.argsort(stable=True)
+    place, count = order.argsort(), int((~is_noisy).sum())
+    # A span is all clean or all noisy, so it stays in one piece.
+    starts = place[packed.spans[..., 0].clip(max=len(place) - 1)]
+    spans = np.stack([starts, starts + np.diff(packed.spans)[..., 0]], axis=-1)[order]
+    clean, noisy = torch.from_numpy(order).to(device).tensor_split([count])
+    among_clean, to_all = (packed_attention(x, device) for x in np.split(spans, [count]))
+    cached = {}
+
+    def recording(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        cached[layer] = key, value
+        return among_clean(layer, query, key, value, scale)
+
+    def reading(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        key, value = (torch.cat(x) for x in zip(cached[layer], (key, value), strict=True))
+        return to_all(layer, query, key, value, scale)
+
+    with torch.no_grad():
+        teachers = model(token_ids[clean], positions[clean], recording)
+    depths = torch.from_numpy(packed.depths[is_noisy]).to(device)
+    drafts = model(token_ids[noisy], positions[noisy], reading, depths)
+    return torch.cat([teachers, drafts])[torch.from_numpy(place).to(device)]
 
 
 def logprob(logits: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:

@@ -9,7 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_difrl.policy import Policy, PolicyConfig, load_policy, require_same_tokenizer
+from lit_difrl.policy import (
+    Policy,
+    PolicyConfig,
+    inspect_model,
+    load_policy,
+    require_same_tokenizer,
+)
 from lit_difrl.policy.model import Gather
 
 
@@ -33,7 +39,9 @@ class Frozen:
             return
         self.dtype, self.loaded = dtype, True
         if self.name is not None:
-            self.model = load_policy(PolicyConfig(self.name), dtype).requires_grad_(False)
+            source = inspect_model(self.name)  # of a drafter, the model that it is for
+            config = PolicyConfig(source.name, revision=source.revision)
+            self.model = load_policy(config, dtype).requires_grad_(False)
             require_same_tokenizer(policy, self.model)
             if self.model.autoregressive:  # it has no block grid of its own
                 self.model.block_size, self.model.shift = policy.block_size, policy.shift

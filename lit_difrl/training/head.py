@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_difrl.policy.vocabulary import chunk_rows, logits_without
+from lit_difrl.policy.vocabulary import chunk_rows, exclude, logits_without
 from lit_difrl.training.forward import Forward, logprob
 
 
@@ -34,6 +34,8 @@ class Tokens:
     """[N, ...] for each entry of the examples' `data`."""
     head_weight: Tensor
     """[V, H], without a gradient."""
+    own: Tensor | None = None
+    """[N, H], without a gradient: each token's own hidden state, or a drafted one's teacher's."""
 
     @cached_property
     def log_softmax(self) -> Tensor:
@@ -95,14 +97,14 @@ class ChunkedHead:
                 forward.masks_left[chunk],
                 {name: values[chunk] for name, values in data.items()},
                 self.weight,
+                forward.hidden.detach()[forward.own_rows[chunk]],
             )
             weighted = (loss(tokens) * forward.weights[chunk]).sum()
             total += weighted.detach()
             if self.training:
                 (d_logits,) = torch.autograd.grad(weighted, logits)
                 d_logits = d_logits.to(hidden.dtype).contiguous()
-                d_logits[:, forward.model.mask_id] = 0
-                self._accumulate(rows, hidden, d_logits)
+                self._accumulate(rows, hidden, exclude(d_logits, forward.model.mask_id, 0))
         self.total += total
         return total
 

@@ -72,6 +72,8 @@ class Objective(nn.Module):
 
     offline = False
     """Whether it trains on the rows' own responses alone, with no rollout."""
+    drafts = False
+    """Whether it trains a drafter, and not the model."""
 
     def __init__(self, mean: Mean = "sequence") -> None:
         super().__init__()
@@ -101,6 +103,9 @@ class Objective(nn.Module):
 
     def before_update(self, examples: list[Example], step: Step) -> None:
         """Add to the `data` of this rank's examples in the update that is about to run."""
+
+    def redraw(self, example: Example, step: Step, number: int) -> None:
+        """Give an example fresh states for pass `number`, from 1 on. All ranks do so for all."""
 
     def hidden_loss(self, forward: Forward, step: Step) -> Tensor | None:
         """A further loss at each token, from hidden states. Own parameters are used here."""

@@ -8,7 +8,8 @@ With blocks of 4, two samples of one 6-token prompt, and two states of the first
 
 The prompt's whole blocks are there once for all its samples. A sample's clean tokens follow, as
 far as its last state needs them. So each token sees three spans: of the prompt, of its sample's
-clean tokens, and its own state.
+clean tokens, and its own state. A drafter's states lie the same way, but start at any position,
+and the clean tokens go on beside them as their teachers.
 """
 
 from __future__ import annotations
@@ -19,8 +20,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lit_difrl.policy.attention import Spans
+from lit_difrl.policy.config import Drafter
 from lit_difrl.training.example import Example, by_sample
-from lit_difrl.training.states import Indices
+from lit_difrl.training.states import DraftStates, Indices
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,12 @@ class Grid:
     block_size: int
     shift: bool
     mask_id: int
+    drafter: Drafter | None = None
 
     @property
     def causal(self) -> bool:
         """Then the token before predicts each one, and the states themselves need not be run."""
-        return self.block_size == 1 and self.shift
+        return self.block_size == 1 and self.shift and not self.drafter
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Read:
     predictors: Indices
     """The packed tokens whose hidden states predict them."""
     own: Indices
-    """Their own packed tokens; on a causal grid, their predictors."""
+    """Their own packed tokens; in blocks of one with a shift, the clean tokens before them."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +61,25 @@ class Packed:
     positions: Indices
     spans: Spans
     reads: list[Read]
+    depths: Indices
+    """j for a drafter's j-th noisy row, and 0 for any other token."""
 
     @classmethod
-    def idle(cls) -> Packed:
-        """One token and nothing to score, for a rank that must keep in step with the others."""
-        zero = np.zeros(1, np.int64)
-        return cls(zero, zero, np.array([[[0, 1], [0, 0], [0, 0]]]), [])
+    def idle(cls, grid: Grid) -> Packed:
+        """A token of each kind and nothing to score, for a rank that must keep in step."""
+        count = np.arange(2 if grid.drafter else 1)
+        spans = np.tile([[0, 1], [0, 0], [0, 0]], (len(count), 1, 1))
+        return cls(0 * count, count, spans, [], count)
+
+
+def _state_rows(example: Example, grid: Grid) -> Indices:
+    """A row for each state: its block, and what it has at each place, or -1 if it is narrower."""
+    states = example.states
+    if grid.causal:
+        return states.positions[:, None]
+    drafts = isinstance(states, DraftStates)
+    held = np.where(states.masked, states.noise, -1) if drafts else states.masked  # type: ignore[attr-defined]
+    return np.column_stack([states.blocks, held])
 
 
 class _Sequence:
@@ -74,13 +90,12 @@ class _Sequence:
         self.examples, self.grid = examples, grid
         self.tokens = np.array(trajectory.prompt_ids + trajectory.token_ids)
         self.prompt = tuple(trajectory.prompt_ids[: len(trajectory.prompt_ids) // size * size])
-        if grid.causal:
-            rows = [example.states.positions[:, None] for example in examples]
-        else:
-            rows = [np.column_stack([e.states.blocks, e.states.masked]) for e in examples]
+        rows = [_state_rows(example, grid) for example in examples]
         distinct, inverse = np.unique(np.concatenate(rows), axis=0, return_inverse=True)
-        self.starts, self.masked = distinct[:, 0] * size, distinct[:, 1:].astype(bool)
-        self.state_tokens = self.masked.shape[1]
+        self.starts, self.states = distinct[:, 0] * size, distinct[:, 1:]
+        self.widths = (self.states >= 0).sum(1)
+        self.clean = np.maximum.accumulate(self.starts + self.widths * bool(grid.drafter))
+        """The clean tokens that each state and those before it need."""
         numbers = np.split(inverse.ravel(), np.cumsum([len(row) for row in rows])[:-1])
         self.state_of_token = [
             number if grid.causal else example.states.per_token(number)
@@ -89,13 +104,13 @@ class _Sequence:
 
     def pieces(self, budget: int) -> Iterator[_Piece]:
         """Its states, cut into runs that each fit the budget with the clean tokens they need."""
-        clean = int(self.starts[-1])
+        clean = int(self.clean[-1])
         # The clean tokens cannot be cut. With little room beside them, they would be run for
         # a handful of states at a time.
-        limit = max(budget, clean + max(clean // 4, self.state_tokens))
+        limit = max(budget, clean + max(clean // 4, self.states.shape[1]))
         first, count = 0, len(self.starts)
         while first < count:
-            sizes = self.starts[first:] + self.state_tokens * np.arange(1, count - first + 1)
+            sizes = self.clean[first:] + self.widths[first:].cumsum()
             last = first + int(np.searchsorted(sizes, limit, side="right"))
             yield _Piece(self, first, last, int(sizes[last - first - 1]) - len(self.prompt))
             first = last
@@ -145,7 +160,7 @@ class _Layout:
 
     def __init__(self, grid: Grid) -> None:
         self.grid, self.length = grid, 0
-        self.parts: list[tuple[Indices, Indices, Spans]] = []
+        self.parts: list[tuple[Indices, Indices, Spans, Indices]] = []
         self.reads: list[Read] = []
 
     def of(self, filled: _Bin) -> Packed:
@@ -154,47 +169,54 @@ class _Layout:
             self._append(np.array(prompt, np.int64), positions, (at, at + self._ends(positions)))
             for piece in pieces:
                 self._add(piece, at)
-        token_ids, positions, spans = map(np.concatenate, zip(*self.parts, strict=True))
-        return Packed(token_ids, positions, spans, self.reads)
+        token_ids, positions, spans, depths = map(np.concatenate, zip(*self.parts, strict=True))
+        return Packed(token_ids, positions, spans, self.reads, depths)
 
     def _add(self, piece: _Piece, prompt_at: int) -> None:
         sequence, size = piece.sequence, self.grid.block_size
         shared, clean_at = len(sequence.prompt), self.length
-        starts = sequence.starts[piece.first : piece.last]
+        drafter, some = self.grid.drafter, slice(piece.first, piece.last)
+        starts, widths, states = sequence.starts[some], sequence.widths[some], sequence.states[some]
         prompt = (prompt_at, prompt_at + shared)
 
-        positions = np.arange(shared, starts[-1])
+        positions = np.arange(shared, sequence.clean[piece.last - 1])
         clean = (clean_at, clean_at + self._ends(positions) - shared)
         self._append(sequence.tokens[positions], positions, prompt, clean)
 
-        states_at = self.length
-        if not self.grid.causal:
-            positions = (starts[:, None] + np.arange(size)).ravel()
-            masked = sequence.masked[piece.first : piece.last].ravel()
-            token_ids = np.where(masked, self.grid.mask_id, sequence.tokens[positions])
-            clean = (clean_at, clean_at + starts.repeat(size) - shared)
-            own = states_at + np.arange(len(starts)).repeat(size) * size
-            self._append(token_ids, positions, prompt, clean, (own, own + size))
+        firsts = self.length + widths.cumsum() - widths
+        state, column = np.nonzero(states >= 0)
+        positions, token_ids = starts[state] + column, states[state, column]
+        if not drafter:
+            token_ids = np.where(token_ids, self.grid.mask_id, sequence.tokens[positions])
+        clean = (clean_at, clean_at + starts[state] - shared)
+        seen = column + 1 if drafter and not drafter.bidirectional else widths[state]
+        spans = prompt, clean, (firsts[state], firsts[state] + seen)
+        self._append(token_ids, positions, *spans, depths=column + 1 if drafter else 0)
 
         for example, state in zip(sequence.examples, sequence.state_of_token, strict=True):
             index = np.flatnonzero((state >= piece.first) & (state < piece.last))
-            positions = example.states.positions[index]
-            own = states_at + (state[index] - piece.first) * size + positions % size
+            positions, state = example.states.positions[index], state[index] - piece.first
+            own = firsts[state] + positions - starts[state]
             before = positions - 1 + np.where(positions <= shared, prompt_at, clean_at - shared)
-            predictors = np.where(positions % size, own - 1, before) if self.grid.shift else own
+            predictors = own
+            if self.grid.shift:
+                predictors = np.where(positions > starts[state], own - 1, before)
             if len(index):
-                self.reads.append(
-                    Read(example, index, predictors, before if self.grid.causal else own)
-                )
+                on_clean = size == 1 and self.grid.shift
+                self.reads.append(Read(example, index, predictors, before if on_clean else own))
 
     def _ends(self, positions: Indices) -> Indices:
         return (positions // self.grid.block_size + 1) * self.grid.block_size
 
     def _append(
-        self, token_ids: Indices, positions: Indices, *seen: tuple[Indices | int, Indices | int]
+        self,
+        token_ids: Indices,
+        positions: Indices,
+        *seen: tuple[Indices | int, Indices | int],
+        depths: Indices | int = 0,
     ) -> None:
         spans = np.zeros((len(positions), 3, 2), np.int64)
         for number, (start, end) in enumerate(seen):
             spans[:, number, 0], spans[:, number, 1] = start, end
-        self.parts.append((token_ids, positions, spans))
+        self.parts.append((token_ids, positions, spans, np.zeros_like(positions) + depths))
         self.length += len(positions)

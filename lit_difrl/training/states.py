@@ -55,6 +55,26 @@ class States:
         )
 
 
+@dataclass(frozen=True)
+class DraftStates(States):
+    """A drafter's states: up to B noisy rows each, on no grid.
+
+    `blocks` has the position of each state's first row, and `masked` which rows it has. A row
+    scores the token after its own position.
+    """
+
+    noise: Indices
+    """[S, B], the rows' token ids."""
+
+    @cached_property
+    def positions(self) -> Indices:
+        state, column = np.nonzero(self.scored)
+        return self.blocks[state] + column + 1
+
+    def scoring(self, scored: Flags) -> States:
+        return replace(super().scoring(scored), noise=self.noise[scored.any(1)])  # type: ignore[call-arg]
+
+
 class Blocks:
     """A response on the block grid, and each way to draw its states.
 

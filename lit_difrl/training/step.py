@@ -85,10 +85,12 @@ class Step:
         self, examples: Sequence[Example], model: Policy, in_step: bool, causal: bool = False
     ) -> list[Packed]:
         """The examples, packed. With `in_step`, every rank gets the same number of them."""
-        grid = Grid(1 if causal else self.policy.block_size, causal or model.shift, model.mask_id)
+        drafter = model.drafter.config if model.drafter and not causal else None
+        size = 1 if causal else self.policy.block_size
+        grid = Grid(size, causal or model.shift, model.mask_id, drafter)
         batches = pack(examples, grid, self.micro_batch_tokens)
         count = max(self.ranks.gather(len(batches))) if in_step else len(batches)
-        return batches + [Packed.idle() for _ in range(count - len(batches))]
+        return batches + [Packed.idle(grid) for _ in range(count - len(batches))]
 
     @torch.no_grad()
     def read(

@@ -70,13 +70,15 @@ class Updater:
     ) -> Iterator[UpdateResult]:
         """Make the step's updates, and yield each when it is done."""
         shares = self._prepare(objective, samples, step, self.config.sequences)
-        queue = list(shares)
+        queue = [(0, share) for share in shares]
         for number in range(1, self.config.passes):
             noise = draws.uniform(step.key("pass", number), np.arange(len(shares)))
-            queue += [shares[place] for place in noise.argsort(stable=True)]
+            queue += [(number, shares[place]) for place in noise.argsort(stable=True)]
 
         norms = []
-        for index, share in enumerate(queue):
+        for index, (number, share) in enumerate(queue):
+            for example in share.everyone if number else ():
+                objective.parts()[example.part][2].redraw(example, step, number)
             losses = self._fit(partial(self._run, objective, share, step, index == 0), step)
             norm = step.backend.step(self.config.max_grad_norm)
             skipped = not math.isfinite(norm)

@@ -29,6 +29,7 @@ def paged_attention(
     tables: Tensor,
     ends: Tensor,
     order: Tensor,
+    unseen: Tensor,
     scale: float,
 ) -> Tensor:
     """[N * B, H, D]. As an operator of its own, it is left whole by `torch.compile`.
@@ -39,13 +40,15 @@ def paged_attention(
         tables: [N, W], the pages of each block's sequence.
         ends: [N], how many of that sequence's tokens each block sees; at least 1.
         order: [N], the order in which to take the blocks. It changes only the speed.
+        unseen: [N * B]. Where bit i is set, the token does not see the key that lies i before its
+            block's last. That makes a block causal, or a tree of drafts.
     """
-    inputs = (query.contiguous(), keys, values, tables, ends, order, scale)
-    plain = partial(gathered_attention, query, keys, values, tables, ends, scale)
+    inputs = (query.contiguous(), keys, values, tables, ends, order, unseen)
+    plain = partial(gathered_attention, query, keys, values, tables, ends, unseen, scale)
     if query.is_cuda:
-        return KERNEL.run(lambda: _on_gpu(inputs), plain)
+        return KERNEL.run(lambda: _on_gpu(inputs, scale), plain)
     if cpu.supports(keys):
-        return KERNEL.run(lambda: cpu.attend(*inputs), plain)
+        return KERNEL.run(lambda: cpu.attend(*inputs, scale=scale), plain)
     return plain()
 
 
@@ -54,11 +57,11 @@ def _shape_only(query: Tensor, *_: object) -> Tensor:
     return query.new_empty(query.shape)
 
 
-def _on_gpu(inputs: tuple) -> Tensor:
+def _on_gpu(inputs: tuple, scale: float) -> Tensor:
     try:
         from lit_difrl.sampling.kernels import gpu  # only CUDA builds of torch bring Triton
 
-        return gpu.attend(*inputs)
+        return gpu.attend(*inputs, scale=scale)
     except RuntimeError:
         raise
     except Exception as error:  # Triton and the compilers under it raise many kinds
@@ -66,14 +69,21 @@ def _on_gpu(inputs: tuple) -> Tensor:
 
 
 def gathered_attention(
-    query: Tensor, keys: Tensor, values: Tensor, tables: Tensor, ends: Tensor, scale: float
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    tables: Tensor,
+    ends: Tensor,
+    unseen: Tensor,
+    scale: float,
 ) -> Tensor:
     """The same from copies of the pages, a few blocks at a time, on any device."""
     blocks = query.unflatten(0, (len(ends), -1))
+    unseen = unseen.view(blocks.shape[:2])
     output = query.new_empty(blocks.shape)
     for some, width in _alike(keys, tables, ends):
         output[some] = _gathered(
-            blocks[some], keys, values, tables[some, :width], ends[some], scale
+            blocks[some], keys, values, tables[some, :width], ends[some], unseen[some], scale
         )
     return output.flatten(0, 1)
 
@@ -92,7 +102,13 @@ def _alike(keys: Tensor, tables: Tensor, ends: Tensor) -> Iterator[tuple[Tensor,
 
 
 def _gathered(
-    blocks: Tensor, keys: Tensor, values: Tensor, tables: Tensor, ends: Tensor, scale: float
+    blocks: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    tables: Tensor,
+    ends: Tensor,
+    unseen: Tensor,
+    scale: float,
 ) -> Tensor:
     _, heads, _, size = keys.shape
     sheets = tables[:, None] * heads + torch.arange(heads, device=ends.device)[:, None]
@@ -100,7 +116,9 @@ def _gathered(
         pool.flatten(0, 1).index_select(0, sheets.flatten()).view(len(ends), heads, -1, size)
         for pool in (keys, values)
     )
-    seen = (torch.arange(key.shape[2], device=ends.device) < ends[:, None])[:, None, None]
+    before_last = (ends[:, None] - 1 - torch.arange(key.shape[2], device=ends.device))[:, None]
+    seen = (before_last >= 0) & (unseen[..., None] >> before_last.clamp(0, 63) & 1 == 0)
+    seen = seen.repeat_interleave(blocks.shape[2] // heads, dim=1)[:, None]
     # [N, K, B, H / K, D]: the queries of a block that share a key head make one matrix.
     grouped = blocks.unflatten(2, (heads, -1)).swapaxes(1, 2)
     output = F.scaled_dot_product_attention(grouped.flatten(2, 3), key, value, seen, scale=scale)

@@ -4,8 +4,6 @@
  * as they lie, one number at a time, and the softmax needs no sum across lanes.
  */
 
-#include "vectors.h"
-
 #define CHUNK 32 /* keys between two rescalings of the running softmax */
 #define PARTS (SIZE / LANES)
 /* The values are summed for TALL queries and WIDE vectors at once: as many as fit in registers. */
@@ -66,26 +64,45 @@ static inline const float *fetch(const void *pool, int64_t start, int64_t count,
     return spare;
 }
 
-void attend(float *result, const float *query, const void *keys, const void *values,
-            const int64_t *tables, const int64_t *ends, const int64_t *order, int64_t blocks,
-            int64_t block_size, int64_t key_heads, int64_t group, int64_t page_tokens,
-            int64_t width, int64_t in_bf16, float scale, int64_t threads) {
-    const int64_t rows = block_size * group, tiles = (rows + LANES - 1) / LANES;
-    const float base_two_scale = scale * LOG2_E;
+typedef struct {
+    char *keys, *values;
+    const int64_t *tables, *ends, *order;
+    const uint64_t *unseen;
+    int64_t blocks, block_size, key_heads, group, page_tokens, width, in_bf16;
+    float scale;
+} Paged;
 
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-    for (int64_t task = 0; task < blocks * key_heads * tiles; task++) {
+/* Take the keys that a lane's query does not see out of its scores. `after` keys follow these. */
+static inline void hide(floats *scores, const uint64_t *unseen, int64_t lanes, int64_t count,
+                        int64_t after) {
+    for (int64_t lane = 0; after < 64 && lane < lanes; lane++)
+        for (uint64_t bits = unseen[lane] >> after & ((1ull << count) - 1); bits; bits &= bits - 1)
+            scores[count - 1 - __builtin_ctzll(bits)][lane] = -1e30f;
+}
+
+/* Every thread of a team calls this. */
+static void attend_together(float *result, const float *query, const Paged *paged) {
+    const int64_t *tables = paged->tables, *ends = paged->ends, *order = paged->order;
+    const int64_t block_size = paged->block_size, key_heads = paged->key_heads;
+    const int64_t group = paged->group, page_tokens = paged->page_tokens, width = paged->width;
+    const int64_t rows = block_size * group, tiles = (rows + LANES - 1) / LANES;
+    const float base_two_scale = paged->scale * LOG2_E;
+
+#pragma omp for schedule(dynamic)
+    for (int64_t task = 0; task < paged->blocks * key_heads * tiles; task++) {
         const int64_t block = order[task / tiles / key_heads], head = task / tiles % key_heads;
         const int64_t first_row = task % tiles * LANES, lanes = smaller(LANES, rows - first_row);
         floats queries[SIZE], output[LANES][PARTS], scores[CHUNK];
         float spare[2][CHUNK * SIZE];
         int64_t places[LANES];
+        uint64_t unseen[LANES];
 
         memset(queries, 0, sizeof queries);
         memset(output, 0, sizeof output);
         for (int64_t lane = 0; lane < lanes; lane++) {
             const int64_t row = first_row + lane, token = block * block_size + row / group;
             places[lane] = ((token * key_heads + head) * group + row % group) * SIZE;
+            unseen[lane] = paged->unseen[token];
             for (int64_t d = 0; d < SIZE; d++)
                 ((float *)queries)[d * LANES + lane] = query[places[lane] + d] * base_two_scale;
         }
@@ -96,9 +113,10 @@ void attend(float *result, const float *query, const void *keys, const void *val
             const int64_t cell = position % page_tokens;
             const int64_t start = ((page * key_heads + head) * page_tokens + cell) * SIZE;
             count = smaller(smaller(CHUNK, page_tokens - cell), ends[block] - position);
-            const float *key = fetch(keys, start, count, in_bf16, spare[0]);
-            const float *value = fetch(values, start, count, in_bf16, spare[1]);
+            const float *key = fetch(paged->keys, start, count, paged->in_bf16, spare[0]);
+            const float *value = fetch(paged->values, start, count, paged->in_bf16, spare[1]);
             score(scores, queries, key, value, count);
+            hide(scores, unseen, lanes, count, ends[block] - position - count);
 
             const floats before = peak;
             for (int64_t j = 0; j < count; j++) peak = larger(scores[j], peak);
@@ -113,4 +131,9 @@ void attend(float *result, const float *query, const void *keys, const void *val
             for (int part = 0; part < PARTS; part++)
                 ((unaligned *)(result + places[lane]))[part] = output[lane][part] / total[lane];
     }
+}
+
+void attend(float *result, const float *query, const Paged *paged, int64_t threads) {
+#pragma omp parallel num_threads(threads)
+    attend_together(result, query, paged);
 }

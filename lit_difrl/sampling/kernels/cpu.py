@@ -16,11 +16,12 @@ import tempfile
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-SOURCES = [str(Path(__file__).with_name(name)) for name in ("attention.c", "layer.c")]
+SOURCE = str(Path(__file__).with_name("layer.c"))
 UNROLL = 8
 NATIVE = ["-march=native"] if platform.machine() == "x86_64" else []
 
@@ -33,7 +34,7 @@ def supports(keys: Tensor) -> bool:
 def build(head_size: int, flags: list[str]) -> ctypes.CDLL:
     # $CC may be a C++ compiler, or reorder arithmetic by default, which breaks `power_of_two`.
     options = ["-x", "c", "-O2", "-fno-fast-math", "-fno-strict-aliasing", "-shared", "-fPIC"]
-    options += [f"-DSIZE={head_size}", f"-DUNROLL={UNROLL}", *flags, *SOURCES, "-lm"]
+    options += [f"-DSIZE={head_size}", f"-DUNROLL={UNROLL}", *flags, SOURCE, "-lm"]
     # On NFS, a library that is loaded cannot be removed.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         built = str(Path(folder, "kernels.so"))
@@ -59,77 +60,55 @@ def library(head_size: int) -> ctypes.CDLL:
     return build(head_size, [*NATIVE, "-fopenmp-simd"])
 
 
-def _call(head_size: int, name: str, *arguments: Tensor | None | int | float) -> None:
-    def converted(value: Tensor | None | int | float) -> object:
+def address(tensor: Tensor | None) -> int | None:
+    """Where a kernel finds the tensor, which the caller must keep alive."""
+    if tensor is None:
+        return None
+    if not tensor.is_contiguous() or tensor.dtype not in (torch.float32, torch.int64):
+        raise ValueError(f"the kernels cannot read a {tensor.dtype} of strides {tensor.stride()}")
+    return tensor.data_ptr()
+
+
+def members(kind: Any, names: str) -> list[tuple[str, Any]]:
+    """Members of a C struct that have one type."""
+    return [(name, kind) for name in names.split()]
+
+
+def call(head_size: int, name: str, *arguments: Any) -> int:
+    """Call a kernel with tensors, integers and structs, and last the number of threads."""
+
+    def converted(value: Any) -> object:
         if isinstance(value, Tensor):
-            if not value.is_contiguous() or value.dtype not in (torch.float32, torch.int64):
-                raise ValueError(f"{name} cannot read a {value.dtype} of strides {value.stride()}")
-            return ctypes.c_void_p(value.data_ptr())
-        if value is None:
-            return None
-        return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int64(value)
+            return ctypes.c_void_p(address(value))
+        return ctypes.c_int64(value) if isinstance(value, int) else ctypes.byref(value)
 
-    getattr(library(head_size), name)(*map(converted, (*arguments, torch.get_num_threads())))
+    kernel = getattr(library(head_size), name)
+    return int(kernel(*map(converted, (*arguments, torch.get_num_threads()))))
 
 
-def attend(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    tables: Tensor,
-    ends: Tensor,
-    order: Tensor,
-    scale: float,
-) -> Tensor:
+class Paged(ctypes.Structure):
+    """The arguments of `paged_attention`, less the queries."""
+
+    _fields_ = (
+        *members(ctypes.c_void_p, "keys values tables ends order unseen"),
+        *members(ctypes.c_int64, "blocks block_size key_heads group page_tokens width in_bf16"),
+        ("scale", ctypes.c_float),
+    )
+
+    @classmethod
+    def of(cls, keys: Tensor, values: Tensor, *reading: Tensor, heads: int, scale: float) -> Paged:
+        (blocks, width), tokens = reading[0].shape, len(reading[-1])
+        _, key_heads, page_tokens, _ = keys.shape
+        sizes = blocks, tokens // blocks, key_heads, heads // key_heads, page_tokens, width
+        if in_bf16 := keys.dtype == torch.bfloat16:
+            keys, values = keys.view(torch.int64), values.view(torch.int64)  # the kernel widens
+        return cls(*map(address, (keys, values, *reading)), *sizes, in_bf16, scale)
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, *reading: Tensor, scale: float) -> Tensor:
     """`paged_attention`."""
     exact = query.float()
     output = torch.empty_like(exact)
-    (blocks, width), (tokens, heads, size) = tables.shape, query.shape
-    _, key_heads, page_tokens, _ = keys.shape
-    sizes = blocks, tokens // blocks, key_heads, heads // key_heads, page_tokens, width
-    if in_bf16 := keys.dtype == torch.bfloat16:
-        keys, values = keys.view(torch.int64), values.view(torch.int64)  # the kernel widens them
-    tensors = output, exact, keys, values, tables, ends, order
-    _call(size, "attend", *tensors, *sizes, in_bf16, float(scale))
+    paged = Paged.of(keys, values, *reading, heads=query.shape[1], scale=scale)
+    call(query.shape[2], "attend", output, exact, paged)
     return output.to(query.dtype)
-
-
-def norm(hidden: Tensor, weight: Tensor, epsilon: float, head_size: int) -> Tensor:
-    """The RMS norm of [T, width]."""
-    output = torch.empty_like(hidden)
-    _call(head_size, "norm", output, hidden, weight, *hidden.shape, float(epsilon))
-    return output
-
-
-def gate(joined: Tensor, head_size: int) -> Tensor:
-    """`silu(gate) * up`, from the two side by side."""
-    output = joined.new_empty(len(joined), joined.shape[1] // 2)
-    _call(head_size, "gate", output, joined, *output.shape)
-    return output
-
-
-def rotate_and_cache(
-    joined: Tensor,
-    norms: tuple[Tensor | None, Tensor | None],
-    epsilon: float,
-    rotation: tuple[Tensor, Tensor],
-    pools: tuple[Tensor, Tensor],
-    cells: tuple[Tensor, Tensor],
-) -> Tensor:
-    """The queries [T, H, D]. The keys and values are written to the cache.
-
-    Args:
-        joined: [T, (H + 2 K) * D], the queries, keys and values as they were projected.
-        norms: The weights of the queries' and the keys' norms, in a model that has them.
-        rotation: cos and sin, [1, T, D].
-        pools: The layer's keys and values.
-        cells: [T], each token's page and its place there.
-    """
-    (tokens, width), (_, key_heads, page_tokens, size) = joined.shape, pools[0].shape
-    heads = width // size - 2 * key_heads
-    if any(x.shape != (1, tokens, size) for x in rotation):
-        raise ValueError(f"the rotary embedding must cover each head's {size} dimensions")
-    query = joined.new_empty(tokens, heads, size)
-    tensors = query, *pools, joined, *norms, *rotation, *cells
-    _call(size, "rotate_and_cache", *tensors, tokens, heads, key_heads, page_tokens, float(epsilon))
-    return query

@@ -26,6 +26,7 @@ def _attend(
     tables: tl.tensor,
     ends: tl.tensor,
     order: tl.tensor,
+    unseen: tl.tensor,
     width: tl.tensor,
     scale: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
@@ -44,6 +45,7 @@ def _attend(
     place = ((block * BLOCK_SIZE + row // GROUP) * KEY_HEADS + head) * GROUP + row % GROUP
     real = (row < BLOCK_SIZE * GROUP)[:, None] & (column < SIZE)
     queries = tl.load(query + place[:, None] * SIZE + column, real, other=0.0)
+    bits = tl.load(unseen + block * BLOCK_SIZE + row // GROUP, row < BLOCK_SIZE * GROUP, other=0)
 
     length = tl.load(ends + block).to(tl.int32)
     share = tl.cdiv(length, splits * TILE) * TILE
@@ -64,6 +66,10 @@ def _attend(
         value = tl.load(values + cells, inside, other=0.0)
         scores = tl.dot(queries, tl.trans(key), input_precision="ieee") * (scale * 1.44269504089)
         scores = tl.where(seen[None, :], scores, -float("inf"))
+        if first + TILE + 64 > length:
+            before_last = tl.minimum(tl.maximum(length - 1 - position, 0), 63).to(tl.int64)
+            hides = (bits[:, None] >> before_last[None, :]) & 1
+            scores = tl.where(hides == 0, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         kept, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
         total, peak = total * kept + tl.sum(weights, 1), new_peak
@@ -111,6 +117,7 @@ def attend(
     tables: Tensor,
     ends: Tensor,
     order: Tensor,
+    unseen: Tensor,
     scale: float,
 ) -> Tensor:
     """`paged_attention`, for contiguous tensors."""
@@ -128,7 +135,7 @@ def attend(
         log_totals = parts.new_empty(parts.shape[:-1])
     with torch.cuda.device_of(query):
         _attend[(*grid, splits)](
-            *(parts, log_totals, query, keys, values, tables, ends, order, width, scale),
+            *(parts, log_totals, query, keys, values, tables, ends, order, unseen, width, scale),
             *(block_size, key_heads, group, size, page_tokens, rows, columns, tile, splits > 1),
             **LAUNCH,
         )

@@ -1,8 +1,36 @@
-/* The small operations of a decoder layer, each in one pass. SIZE is the head size. */
+/* The decoder layers of Qwen3, Qwen2 and Llama, all in one call. SIZE is the head size.
+ *
+ * This is the file that is compiled. Every thread runs `forward_layer`, and takes its part of each
+ * operation; an `omp for` ends when all have.
+ */
 
 #include <math.h>
 
 #include "vectors.h"
+#include "attention.c"
+#include "products.c"
+
+/* A drafter's low-rank pair, `down` and `up`, has no panels where there is none. */
+typedef struct {
+    Matrix weight, down, up;
+} Projection;
+
+enum { Q, K, V, O, GATE, UP, DOWN };
+
+typedef struct {
+    Projection projections[7];
+    const float *attention_norm, *mlp_norm, *query_norm, *key_norm;
+} Layer;
+
+typedef struct {
+    float *hidden;
+    float *scratch[4], *low_rank;
+    const float *cos, *sin;
+    const int64_t *cells;
+    const int64_t *noisy; /* where each run of noisy rows starts, and where it ends */
+    int64_t runs;
+    float epsilon;
+} Rows;
 
 static inline void normalise(float *output, const float *input, const float *weight, int64_t width,
                              float epsilon) {
@@ -15,68 +43,119 @@ static inline void normalise(float *output, const float *input, const float *wei
 }
 
 /* RMS norm of each row. */
-void norm(float *output, const float *input, const float *weight, int64_t rows, int64_t width,
-          float epsilon, int64_t threads) {
-#pragma omp parallel for num_threads(threads)
-    for (int64_t row = 0; row < rows; row++)
-        normalise(output + row * width, input + row * width, weight, width, epsilon);
+static void norm(float *output, const Rows *rows, int64_t count, const float *weight, int64_t width) {
+#pragma omp for
+    for (int64_t row = 0; row < count; row++)
+        normalise(output + row * width, rows->hidden + row * width, weight, width, rows->epsilon);
 }
 
-/* One head's rotary embedding, after its RMS norm if it has a `weight`. */
+/* One head's rotary embedding, after its RMS norm if it has a `weight`. It may work in place. */
 static inline void rotate(float *output, const float *input, const float *weight, float epsilon,
                           const float *cos, const float *sin) {
-    float normal[SIZE];
-    if (weight) {
-        normalise(normal, input, weight, SIZE, epsilon);
-        input = normal;
-    }
+    float head[SIZE];
+    if (weight) normalise(head, input, weight, SIZE, epsilon);
+    else memcpy(head, input, sizeof head);
 #pragma omp simd
     for (int i = 0; i < SIZE / 2; i++) {
         const int twin = i + SIZE / 2;
-        output[i] = input[i] * cos[i] - input[twin] * sin[i];
-        output[twin] = input[twin] * cos[twin] + input[i] * sin[twin];
+        output[i] = head[i] * cos[i] - head[twin] * sin[i];
+        output[twin] = head[twin] * cos[twin] + head[i] * sin[twin];
     }
 }
 
-/* Each row of `joined` is a token's queries, keys and values. The queries go to `query`, and the
- * others to the token's cell in the cache. */
-void rotate_and_cache(float *query, float *keys, float *values, const float *joined,
-                      const float *query_weight, const float *key_weight, const float *cos,
-                      const float *sin, const int64_t *pages, const int64_t *places,
-                      int64_t tokens, int64_t heads, int64_t key_heads, int64_t page_tokens,
-                      float epsilon, int64_t threads) {
-#pragma omp parallel for num_threads(threads)
-    for (int64_t token = 0; token < tokens; token++) {
-        const float *input = joined + token * (heads + 2 * key_heads) * SIZE;
-        const float *c = cos + token * SIZE, *s = sin + token * SIZE;
-        for (int64_t head = 0; head < heads; head++, input += SIZE)
-            rotate(query + (token * heads + head) * SIZE, input, query_weight, epsilon, c, s);
-        for (int64_t head = 0; head < key_heads; head++, input += SIZE) {
-            const int64_t cell = (pages[token] * key_heads + head) * page_tokens + places[token];
-            rotate(keys + cell * SIZE, input, key_weight, epsilon, c, s);
-            memcpy(values + cell * SIZE, input + key_heads * SIZE, SIZE * sizeof(float));
+/* The queries are rotated where they lie. The keys and values go to each row's cell in the cache. */
+static void rotate_and_cache(float *const projected[3], const Layer *layer, const Rows *rows,
+                             const Paged *paged) {
+    const int64_t key_heads = paged->key_heads, heads = key_heads * paged->group;
+    const int64_t page_tokens = paged->page_tokens;
+#pragma omp for
+    for (int64_t row = 0; row < paged->blocks * paged->block_size; row++) {
+        const float *cos = rows->cos + row * SIZE, *sin = rows->sin + row * SIZE;
+        const int64_t page = rows->cells[row] / page_tokens, place = rows->cells[row] % page_tokens;
+        for (int64_t head = 0; head < heads; head++) {
+            float *query = projected[Q] + (row * heads + head) * SIZE;
+            rotate(query, query, layer->query_norm, rows->epsilon, cos, sin);
+        }
+        for (int64_t head = 0; head < key_heads; head++) {
+            const int64_t from = (row * key_heads + head) * SIZE;
+            const int64_t to = ((page * key_heads + head) * page_tokens + place) * SIZE;
+            float *key = (float *)paged->keys + to;
+            rotate(key, projected[K] + from, layer->key_norm, rows->epsilon, cos, sin);
+            memcpy((float *)paged->values + to, projected[V] + from, SIZE * sizeof(float));
         }
     }
 }
 
-static inline void gate_some(float *output, const float *gates, const float *ups, int64_t count) {
+static inline void gate_some(float *gates, const float *ups, int64_t count) {
     floats gate = ZERO, up = ZERO;
     memcpy(&gate, gates, count * sizeof(float));
     memcpy(&up, ups, count * sizeof(float));
     /* sigmoid(x) = e^min(x, 0) / (1 + e^-|x|), in which nothing overflows */
     const floats small = power_of_two(larger(gate, -gate) * -LOG2_E);
     const floats result = gate * either(gate > 0, ZERO + 1, small) / (1 + small) * up;
-    memcpy(output, &result, count * sizeof(float));
+    memcpy(gates, &result, count * sizeof(float));
 }
 
-/* silu(gate) * up, where each row of `joined` is its gates and then its ups. */
-void gate(float *output, const float *joined, int64_t rows, int64_t width, int64_t threads) {
-#pragma omp parallel for num_threads(threads)
-    for (int64_t row = 0; row < rows; row++) {
-        const float *gates = joined + 2 * row * width, *ups = gates + width;
-        float *gated = output + row * width;
-        int64_t i = 0;
-        for (; i + LANES <= width; i += LANES) gate_some(gated + i, gates + i, ups + i, LANES);
-        if (i < width) gate_some(gated + i, gates + i, ups + i, width - i);
+/* gates = silu(gates) * ups */
+static void gate(float *gates, const float *ups, int64_t count) {
+#pragma omp for
+    for (int64_t i = 0; i < count; i += LANES) {
+        if (i + LANES <= count) gate_some(gates + i, ups + i, LANES);
+        else gate_some(gates + i, ups + i, count - i);
+    }
+}
+
+/* Several projections of the same `x`, with the drafter's part added on the noisy rows. */
+static void project(float *const outputs[], const float *x, int64_t count, const Rows *rows,
+                    const Projection *projections, int how_many, int add) {
+    for (int i = 0; i < how_many; i++) {
+        const Matrix *down = &projections[i].down;
+        for (int64_t run = 0; down->panels && run < rows->runs; run++) {
+            const int64_t first = rows->noisy[2 * run], tall = rows->noisy[2 * run + 1] - first;
+            float *low_rank = rows->low_rank + (i * count + first) * down->outputs;
+            multiply(low_rank, x + first * down->inputs, tall, down, 0);
+        }
+        multiply(outputs[i], x, count, &projections[i].weight, add);
+    }
+#pragma omp barrier
+    if (!rows->runs) return;
+    for (int i = 0; i < how_many; i++) {
+        const Matrix *up = &projections[i].up;
+        for (int64_t run = 0; up->panels && run < rows->runs; run++) {
+            const int64_t first = rows->noisy[2 * run], tall = rows->noisy[2 * run + 1] - first;
+            const float *low_rank = rows->low_rank + (i * count + first) * up->inputs;
+            multiply(outputs[i] + first * up->outputs, low_rank, tall, up, 1);
+        }
+    }
+#pragma omp barrier
+}
+
+static void forward_layer(const Layer *layer, const Rows *rows, const Paged *paged) {
+    const Projection *projections = layer->projections;
+    const int64_t count = paged->blocks * paged->block_size, width = projections[Q].weight.inputs;
+    float *const x = rows->scratch[3], *const *projected = rows->scratch;
+
+    norm(x, rows, count, layer->attention_norm, width);
+    project(projected, x, count, rows, projections + Q, 3, 0);
+    rotate_and_cache(projected, layer, rows, paged);
+    attend_together(x, projected[Q], paged);
+    project(&rows->hidden, x, count, rows, projections + O, 1, 1);
+
+    norm(x, rows, count, layer->mlp_norm, width);
+    project(projected, x, count, rows, projections + GATE, 2, 0);
+    gate(projected[0], projected[1], count * projections[GATE].weight.outputs);
+    project(&rows->hidden, projected[0], count, rows, projections + DOWN, 1, 1);
+}
+
+/* `paged` is the first layer's cache. Each later one's lies `layer_bytes` further on. */
+void forward(const Layer *layers, int64_t depth, const float *final_norm, const Rows *rows,
+             const Paged *paged, int64_t layer_bytes, int64_t threads) {
+#pragma omp parallel num_threads(threads)
+    {
+        Paged own = *paged;
+        for (int64_t i = 0; i < depth; i++, own.keys += layer_bytes, own.values += layer_bytes)
+            forward_layer(layers + i, rows, &own);
+        const int64_t width = layers->projections[Q].weight.inputs;
+        norm(rows->hidden, rows, own.blocks * own.block_size, final_norm, width);
     }
 }

@@ -3,6 +3,17 @@
 #include <stdint.h>
 #include <string.h>
 
+#ifdef _OPENMP
+#include <omp.h>
+#define THREAD omp_get_thread_num()
+#define THREADS omp_get_num_threads()
+int64_t is_threaded(void) { return 1; }
+#else
+#define THREAD 0
+#define THREADS 1
+int64_t is_threaded(void) { return 0; }
+#endif
+
 #if defined(__AVX512F__) && SIZE % 16 == 0
 #define LANES 16
 #elif defined(__AVX2__)

@@ -1,0 +1,94 @@
+"""Training a drafter: distillation in which the frozen model's own clean rows are the teacher."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_difrl import draws
+from lit_difrl.errors import require
+from lit_difrl.objectives.divergences import kl, total_variation
+from lit_difrl.policy.vocabulary import logits_without
+from lit_difrl.training.example import Example
+from lit_difrl.training.forward import logprob
+from lit_difrl.training.head import Tokens
+from lit_difrl.training.objective import Mean, Objective, Setting
+from lit_difrl.training.states import DraftStates
+from lit_difrl.training.step import Step
+from lit_difrl.types import Sample
+
+
+class Draft(Objective):
+    """Each noisy row learns what the clean row at its position predicts.
+
+    Args:
+        anchors: The share of a response's positions that get a state, drawn afresh in each pass.
+        decay: The chance that a state has one more row, up to the drafter's `tokens`. So depth j
+            weighs decay ** (j - 1), and the engine may run as few rows as it can afford.
+        teacher_temperature: Divides the clean rows' logits.
+        divergence: Forward KL, or total variation.
+        mean: Average the loss per sequence and then over sequences, or over all tokens.
+    """
+
+    drafts = True
+
+    def __init__(
+        self,
+        anchors: float = 0.5,
+        decay: float = 0.6,
+        teacher_temperature: float = 0.5,
+        divergence: Literal["kl", "tv"] = "kl",
+        mean: Mean = "token",
+    ) -> None:
+        super().__init__(mean)
+        self.anchors, self.decay = anchors, decay
+        self.teacher_temperature, self.divergence = teacher_temperature, divergence
+
+    def check(self, setting: Setting) -> None:
+        require(
+            "Draft",
+            (0 < self.anchors <= 1, "anchors must be above 0 and at most 1"),
+            (0 < self.decay <= 1, "decay must be above 0 and at most 1"),
+            (self.teacher_temperature > 0, "teacher_temperature must be above 0"),
+            (self.divergence in ("kl", "tv"), "divergence must be kl or tv"),
+            (setting.rollout.max_new_tokens >= 2, "rollout.max_new_tokens must be at least 2"),
+        )
+
+    def prepare(self, samples: list[Sample], step: Step) -> list[Example]:
+        return [self._example(s, step, 0) for s in samples if s.trajectory.length >= 2]
+
+    def redraw(self, example: Example, step: Step, number: int) -> None:
+        fresh = self._example(example.sample, step, number)
+        example.states, example.data = fresh.states, fresh.data
+
+    def loss(self, tokens: Tokens, step: Step) -> Tensor:
+        assert tokens.own is not None and step.policy.drafter is not None
+        teacher = logits_without(tokens.own, tokens.head_weight, step.policy.mask_id)
+        trained = logprob(teacher, tokens.targets, step.temperature)
+        step.log("train/logprob_gap", (trained - tokens.data["sampled"]).abs())
+        logits = tokens.logits.detach()
+        right = logits.gather(1, tokens.targets[:, None])[:, 0] == logits.amax(-1)
+        for depth in range(1, step.policy.drafter.config.tokens + 1):
+            there = tokens.data["depth"] == depth
+            step.log(f"train/acceptance/{depth}", (right & there).sum(), there.sum())
+        log_p = teacher.div_(self.teacher_temperature).log_softmax(-1)
+        return (kl if self.divergence == "kl" else total_variation)(log_p, tokens.log_softmax)
+
+    def _example(self, sample: Sample, step: Step, number: int) -> Example:
+        drafter, trajectory = step.policy.drafter, sample.trajectory
+        assert drafter is not None
+        key, depths = step.key(sample.slot, sample.index, number), np.arange(drafter.config.tokens)
+        # A state's first row stands where a token of the response does, and drafts the next.
+        ranks = draws.uniform(draws.key(key, "anchor"), np.arange(trajectory.length - 1)).argsort()
+        places = np.sort(ranks[: max(1, round(self.anchors * len(ranks)))])[:, None]
+        wide = draws.uniform(draws.key(key, "width"), places) < self.decay**depths
+        rows = wide & (places + depths + 1 < trajectory.length)
+        starts = places[:, 0] + len(trajectory.prompt_ids)
+        noise = drafter.noise(key, places, depths)
+        example = Example(sample, DraftStates(starts, rows, rows, np.zeros_like(rows), noise))
+        example.data["depth"] = torch.from_numpy(np.nonzero(rows)[1] + 1)
+        example.data["sampled"] = example.pick(trajectory.logprobs)
+        return example

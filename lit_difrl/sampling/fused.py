@@ -1,0 +1,144 @@
+"""The whole model in two calls of the C kernels, from a packed copy of its fp32 weights.
+
+A round has so few rows that transformers' many small operations, and a library's rearranging of
+each weight for each product, would take longer than reading the weights does.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor, nn
+from transformers.activations import SiLUActivation
+
+from lit_difrl.policy import Policy
+from lit_difrl.policy.config import PROJECTIONS
+from lit_difrl.policy.drafter import DraftingLinear
+from lit_difrl.sampling.cache import PagedCache, head_shape
+from lit_difrl.sampling.kernels import KERNEL, cpu
+from lit_difrl.sampling.kernels.cpu import address, members
+
+# The packed copy may take this share of the free memory.
+MEMORY_SHARE = 0.5
+
+
+class _Matrix(ctypes.Structure):
+    _fields_ = (
+        *members(ctypes.c_void_p, "panels bias"),
+        *members(ctypes.c_int64, "outputs inputs in_bf16"),
+    )
+
+
+class _Layer(ctypes.Structure):
+    _fields_ = (("matrices", _Matrix * (3 * len(PROJECTIONS))), ("norms", ctypes.c_void_p * 4))
+
+
+class _Rows(ctypes.Structure):
+    _fields_ = (
+        *members(ctypes.c_void_p, "hidden first second third fourth low_rank cos sin cells noisy"),
+        ("runs", ctypes.c_int64),
+        ("epsilon", ctypes.c_float),
+    )
+
+
+def _is_stock(part: nn.Module) -> bool:
+    kind = type(part)
+    known = kind in (nn.Linear, DraftingLinear, nn.ModuleList, nn.Embedding, SiLUActivation)
+    known = known or kind.__module__.startswith("transformers.models.")
+    return known and not ("forward" in vars(part) or part._forward_hooks or part._forward_pre_hooks)
+
+
+def can_fuse(policy: Policy) -> bool:
+    """Whether the model is as transformers made it, and this machine can run the kernels on it."""
+    _, size = head_shape(policy.model.config)
+    needed = sum(weight.nbytes for weight in policy.parameters())
+    return (
+        (policy.device.type, policy.dtype) == ("cpu", torch.float32)
+        and size % cpu.UNROLL == 0
+        and all(map(_is_stock, policy.model.model.modules()))
+        and needed <= MEMORY_SHARE * psutil.virtual_memory().available
+        and KERNEL.run(lambda: bool(cpu.library(size).is_threaded()), lambda: False)
+    )
+
+
+class FusedModel:
+    """What a policy of Qwen3's, Qwen2's or Llama's layers computes, while its weights stand."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.backbone, config = policy, policy.model.model, policy.model.config
+        _, self.head_size = head_shape(config)
+        self.heads, self.epsilon = config.num_attention_heads, config.rms_norm_eps
+        self.scale = self.backbone.layers[0].self_attn.scaling
+        self.widest = max(config.hidden_size, config.intermediate_size, self.heads * self.head_size)
+        self.rank = policy.drafter.config.rank if policy.drafter else 0
+        self.panels: list[Tensor] = []
+        layers = [self._layer(layer) for layer in self.backbone.layers]
+        self.layers = (_Layer * len(layers))(*layers)
+        self.head = self._pack(policy.head.weight)
+        self.free_rows = self._call("tile_rows") * (1 if self.head.in_bf16 else 2)
+        """So many rows take about as long to multiply as the weights take to arrive."""
+
+    def body(
+        self,
+        cache: PagedCache,
+        token_ids: Tensor,
+        positions: Tensor,
+        cells: Tensor,
+        reading: list[Tensor],
+        depths: Tensor | None,
+    ) -> Tensor:
+        """What the policy gives under `PagedAttention`."""
+        hidden = self.policy.embed(token_ids, depths)
+        cos, sin = (x.contiguous() for x in self.backbone.rotary_emb(hidden, positions[None]))
+        if cos.shape[-1] != self.head_size:
+            raise ValueError(f"the rotary embedding must cover all {self.head_size} dimensions")
+        scratch = hidden.new_empty(4, len(hidden), self.widest)
+        low_rank = hidden.new_empty(3, len(hidden), self.rank)
+        noisy = np.zeros(0, bool) if depths is None else depths.numpy() > 0
+        edges = torch.from_numpy(np.flatnonzero(np.diff(noisy, prepend=False, append=False)))
+        tensors = hidden, *scratch, low_rank, cos, sin, cells, edges
+        rows = _Rows(*map(address, tensors), len(edges) // 2, self.epsilon)
+        keys, values = cache.layers[0]
+        paged = cpu.Paged.of(keys, values, *reading, heads=self.heads, scale=self.scale)
+        final_norm = self.backbone.norm.weight
+        self._call("forward", self.layers, len(self.layers), final_norm, rows, paged, keys.nbytes)
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = hidden.new_empty(len(hidden), self.head.outputs)
+        self._call("product", logits, hidden.contiguous(), len(hidden), self.head)
+        return logits
+
+    def _layer(self, layer: Any) -> _Layer:
+        attention = layer.self_attn
+        parts = dict(attention.named_children()) | dict(layer.mlp.named_children())
+        matrices = []
+        for linear in (parts[name] for name in PROJECTIONS):
+            matrices.append(self._pack(linear.weight, linear.bias))
+            if isinstance(linear, DraftingLinear):
+                # Rounding a drafter changes no response, and halves what is read of it.
+                factors = linear.draft_down, linear.draft_up * linear.scale
+                matrices += [self._pack(factor.bfloat16().float()) for factor in factors]
+            else:
+                matrices += [_Matrix(), _Matrix()]
+        norms = [layer.input_layernorm, layer.post_attention_layernorm]
+        norms += [parts.get("q_norm"), parts.get("k_norm")]
+        return _Layer(tuple(matrices), tuple(address(norm and norm.weight) for norm in norms))
+
+    def _pack(self, weight: Tensor, bias: Tensor | None = None) -> _Matrix:
+        weight, (outputs, inputs) = weight.detach().contiguous(), weight.shape
+        in_bf16, panel = (
+            self._call("fits_bf16", weight, outputs, inputs),
+            self._call("panel_outputs"),
+        )
+        panels = weight.new_empty(-(-outputs // panel) * panel * inputs >> in_bf16)
+        self._call("pack", panels, weight, outputs, inputs, in_bf16)
+        self.panels.append(panels)
+        return _Matrix(address(panels), address(bias), outputs, inputs, in_bf16)
+
+    def _call(self, name: str, *arguments: Any) -> int:
+        return cpu.call(self.head_size, name, *arguments)

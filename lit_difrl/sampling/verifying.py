@@ -1,0 +1,172 @@
+"""Autoregressive decoding: a round runs each sequence's last token, and any drafts after it.
+
+A draw is a hash of its position, so the token that the model samples after a prefix is fixed.
+Drafts are kept for as long as they equal the draws, and the first draw that differs is kept too.
+The response is therefore that of plain decoding, which is the case of no drafts.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lit_difrl import draws
+from lit_difrl.sampling.decoder import by_decoding, require_finite
+from lit_difrl.sampling.drafts import Guesses, Tree, grow, spelled
+from lit_difrl.sampling.sequence import Sequence
+from lit_difrl.sampling.step import Rows, Step
+from lit_difrl.sampling.unmasking import draw, likeliest
+
+GUESSES_PER_DEPTH = 4
+
+
+@dataclass
+class _Slot:
+    last_hidden: Tensor | None
+    """Of a sequence that has just been read, which needs no forward for its next token."""
+    text: str | None
+    """For lookup."""
+    noisy: int
+    guesses: Guesses = field(default_factory=list)
+
+
+class Verifier:
+    """Decodes blocks of one token under `shift`, within a `budget` of rows a forward."""
+
+    size = 1
+
+    def __init__(self, step: Step, budget: int) -> None:
+        self.step, self.budget, self.rows_run = step, budget, 0
+        self.drafter = step.policy.drafter
+        self.slots: dict[int, _Slot] = {}
+
+    def open(self, slot: int, sequence: Sequence, last_hidden: Tensor | None) -> None:
+        source = sequence.request.decoding.drafts_from(self.drafter is not None)
+        text = spelled(sequence.known) if source in ("lookup", "both") else None
+        noisy = self.drafter.config.tokens if self.drafter and source in ("model", "both") else 0
+        self.slots[slot] = _Slot(last_hidden, text, noisy)
+
+    def unfinished(self, slot: int, sequence: Sequence) -> list[int | None]:
+        return []
+
+    def advance(self, active: dict[int, Sequence]) -> dict[int, int]:
+        read = {s: h[None] for s in active if (h := self.slots[s].last_hidden) is not None}
+        share = max(1, self.budget // len(active))
+        trees = {s: self._tree(s, active[s], share) for s in active if s not in read}
+        self.rows_run = sum(tree.size for tree in trees.values())
+        hidden = [*read.values(), *([self._forward(trees, active)] if trees else [])]
+        trees = {slot: Tree([0]) for slot in read} | trees
+        tokens, logprobs, guesses = self._draw(trees, active, torch.cat(hidden))
+
+        added, moves, row, noisy_row = {}, [], 0, 0
+        for slot, tree in trees.items():
+            sequence, state, last = active[slot], self.slots[slot], 0
+            while (last, tokens[row + last]) in tree.children:
+                last = tree.children[last, tokens[row + last]]
+            path, start = tree.paths[last], sequence.length - 1
+            moves += [(slot, start + at, start + to) for to, at in enumerate(path) if at != to]
+            new = [tokens[row + at] for at in path]
+            sequence.rounds += [sequence.next_round] * len(new)
+            sequence.token_ids += new
+            sequence.logprobs += [logprobs[row + at] for at in path]
+            sequence.forwards += slot not in read
+            state.last_hidden, state.text = None, state.text and state.text + spelled(new)
+            state.guesses = []
+            for anchor, count in tree.noisy.items():
+                if anchor == last:
+                    state.guesses = guesses[noisy_row : noisy_row + count]
+                noisy_row += count
+            added[slot], row = len(new), row + len(tree.tokens)
+        if moves:  # accepted drafts go to their own places; all else there will be overwritten
+            slots, source, target = np.array(moves).T
+            cache = self.step.cache
+            cache.copy(cache.locate(slots, source), cache.locate(slots, target))
+        return added
+
+    def _tree(self, slot: int, sequence: Sequence, share: int) -> Tree:
+        state, request = self.slots[slot], sequence.request
+        rows, last = (
+            min(sequence.rows, request.decoding.draft_rows or share),
+            sequence.token_ids[-1],
+        )
+        if rows == 1:
+            return Tree([last])
+        left = request.limit - len(sequence.token_ids)
+        return grow(last, state.text, state.guesses, state.noisy, rows, left)
+
+    def _forward(self, trees: dict[int, Tree], active: dict[int, Sequence]) -> Tensor:
+        """The hidden states of every tree's clean rows, and then of every tree's noisy rows."""
+        counts = np.array([tree.size for tree in trees.values()])
+        size = int(counts.max())
+        if self.step.static:
+            size = 1 << (size - 1).bit_length()
+        layout = np.array([self._lay_out(tree, size) for tree in trees.values()])
+        token_ids, offsets, unseen, depths = layout.transpose(2, 0, 1).copy()
+        starts = np.array([active[slot].length - 1 for slot in trees])
+        positions, noisy = starts[:, None] + offsets, depths > 0
+        if self.drafter and noisy.any():
+            keys = np.array([active[slot].request.key for slot in trees], np.uint64)
+            token_ids = np.where(noisy, self.drafter.noise(keys[:, None], positions), token_ids)
+        rows = Rows(
+            np.fromiter(trees, np.int64),
+            *(token_ids, positions, starts, counts, unseen),
+            depths if noisy.any() else None,
+        )
+        clean = (np.arange(size) < counts[:, None]) & ~noisy
+        order = np.concatenate([np.flatnonzero(clean), np.flatnonzero(noisy)])
+        return self.step.forward(rows).flatten(0, 1)[self.step.on_device(order)]
+
+    def _lay_out(self, tree: Tree, size: int) -> list[tuple[int, int, int, int]]:
+        """Each row's token, distance from the first, unseen rows and depth as a noisy row."""
+        count = tree.size
+
+        def unseen(seen: list[int]) -> int:
+            return (1 << count) - 1 - sum(1 << count - 1 - row for row in seen)
+
+        pairs = zip(tree.tokens, tree.paths, strict=True)
+        rows = [(token, len(path) - 1, unseen(path), 0) for token, path in pairs]
+        for anchor, width in tree.noisy.items():
+            assert self.drafter is not None
+            path, own = tree.paths[anchor], list(range(len(rows), len(rows) + width))
+            for depth in range(1, width + 1):
+                seen = own if self.drafter.config.bidirectional else own[:depth]
+                rows.append((0, len(path) - 1 + depth, unseen(path + seen), depth))
+        return rows + [(0, 0, 0, 0)] * (size - count)
+
+    def _draw(
+        self, trees: dict[int, Tree], active: dict[int, Sequence], hidden: Tensor
+    ) -> tuple[list[int], list[float], Guesses]:
+        """The draw after each clean row, its log-probability, and each noisy row's guesses."""
+        sequences = [active[slot] for slot in trees]
+        decodings, counts = by_decoding(sequences, (len(tree.tokens) for tree in trees.values()))
+        uniforms = self.step.on_device(_uniforms(sequences, list(trees.values())))
+        drawn, guessed = [], []
+        for group, rows, logits in self.step.logits(hidden, [*counts, len(hidden) - sum(counts)]):
+            if group < len(decodings):
+                tokens, logprobs, _ = draw(logits, uniforms[rows], decodings[group])
+                drawn.append(torch.stack([tokens.float(), logprobs]))
+            else:
+                guessed.append(likeliest(logits, GUESSES_PER_DEPTH))
+        ids, values = torch.cat(drawn, dim=1).cpu().numpy()
+        require_finite(values)
+        guesses = [
+            dict(zip(row_ids, row_chances, strict=True))
+            for chances, top in guessed
+            for row_ids, row_chances in zip(top.tolist(), chances.tolist(), strict=True)
+        ]
+        return ids.astype(np.int64).tolist(), values.tolist(), guesses
+
+
+def _uniforms(sequences: list[Sequence], trees: list[Tree]) -> NDArray[np.float32]:
+    """For each clean row, the draws of the token after it: those of plain decoding's round."""
+    coordinates = [
+        (sequence.request.key, sequence.length + depth, len(sequence.token_ids) + depth)
+        for sequence, tree in zip(sequences, trees, strict=True)
+        for depth in (len(path) - 1 for path in tree.paths)
+    ]
+    keys, positions, rounds = np.array(coordinates, np.uint64).T[..., None]
+    return draws.uniform(keys, positions, rounds, [0, 1])
