@@ -5,7 +5,8 @@ import torch
 
 from lit_difrl.sampling import Decoding, Engine, EngineConfig
 from tests.sampling.helpers import cache_gb, load, random_requests
-from tests.sampling.plain import assert_same, plain_sample
+from tests.sampling.plain import assert_same, assert_same_text, plain_sample
+from tests.tiny import tiny_drafter
 
 pytestmark = pytest.mark.gpu
 
@@ -25,6 +26,17 @@ def test_every_rule_equals_the_plain_sampler(folders, device, family, shift, gra
     engine = Engine(policy.plain_copy(device=device), config, page_tokens=8)
     for decoding in DECODINGS:
         assert_same(engine.generate(requests, decoding), plain_sample(policy, requests, decoding))
+
+
+@pytest.mark.parametrize("noise", ["mask", "uniform"])
+def test_drafting_equals_the_plain_sampler(folders, device, tmp_path, noise):
+    policy = load(tiny_drafter(tmp_path, folders["qwen3"], noise=noise))
+    policy.head.weight.data[4:] *= 0.1  # so that some drafts are right
+    engine, requests = Engine(policy.plain_copy(device=device)), random_requests([3, 20, 70])
+    for decoding in Decoding(40, temperature=0), Decoding(40, temperature=0.7, draft_rows=64):
+        actual = engine.generate(requests, decoding)
+        assert_same_text(actual, plain_sample(policy, requests, decoding))
+        assert sum(t.forwards for t in actual) < sum(t.length for t in actual)
 
 
 def test_graphs_survive_a_full_cache_and_new_weights(folders, device):

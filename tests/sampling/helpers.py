@@ -7,6 +7,7 @@ from lit_difrl import draws
 from lit_difrl.policy import PolicyConfig, load_policy
 from lit_difrl.policy.attention import block_causal_spans
 from lit_difrl.sampling import Request
+from lit_difrl.sampling.step import Step
 
 
 def load(folder, **settings):
@@ -25,6 +26,13 @@ def random_requests(lengths, samples=1, seed=0):
         for slot, prompt in enumerate(prompts)
         for index in range(samples)
     ]
+
+
+def forward_sizes(monkeypatch):
+    """A list that gets the number of rows of every forward."""
+    sizes, run = [], Step.run
+    monkeypatch.setattr(Step, "run", lambda step, x: sizes.append(len(x[0])) or run(step, x))
+    return sizes
 
 
 def cache_gb(policy, tokens):
@@ -112,17 +120,25 @@ def random_pages(shape, ends, spread=1.0):
         for pool in (keys, values):
             pool[table[unseen // page], :, unseen % page] = 1e4
     order = torch.randperm(count, generator=generator)
-    return query, keys, values, tables, torch.tensor(ends), order
+    # Each token sees its sequence's first key, and a random half of the 63 before the end.
+    bits = torch.randint(2**63 - 1, (count, block), generator=generator)
+    unseen = bits & torch.tensor([2 ** min(end - 1, 63) - 1 for end in ends])[:, None]
+    return query, keys, values, tables, torch.tensor(ends), order, unseen.flatten()
 
 
-def exact_paged_attention(query, keys, values, tables, ends, scale):
+def exact_paged_attention(query, keys, values, tables, ends, order, unseen, scale):
     """A block at a time, in fp64."""
     outputs, group = [], query.shape[1] // keys.shape[1]
-    for block, table, end in zip(query.double().chunk(len(ends)), tables, ends, strict=True):
+    blocks, masks = query.double().chunk(len(ends)), unseen.view(len(ends), -1).tolist()
+    for block, table, end, bits in zip(blocks, tables, ends.tolist(), masks, strict=True):
         key, value = (
             pool[table].swapaxes(1, 2).flatten(0, 1)[:end].double().repeat_interleave(group, 1)
             for pool in (keys, values)
         )
-        weights = (torch.einsum("qhd,khd->hqk", block, key) * scale).softmax(-1)
+        hidden = (
+            torch.tensor([[b >> end - 1 - k & 1 for k in range(end)] for b in bits]).to(key) > 0
+        )
+        scores = torch.einsum("qhd,khd->hqk", block, key) * scale
+        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
         outputs.append(torch.einsum("hqk,khd->qhd", weights, value))
     return torch.cat(outputs)

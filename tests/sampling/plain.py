@@ -17,6 +17,8 @@ GROUP = 256
 
 
 def stock_model(policy):
+    if policy.drafter:
+        policy.drafter.switch(None)
     model = copy.deepcopy(policy.model)
     model.config._attn_implementation = "sdpa"
     return model
@@ -28,8 +30,9 @@ def block_logits(model, policy, tokens, size):
     block = torch.arange(len(tokens), device=model.device) // size
     mask = (block[None] <= block[:, None])[None, None]
     ids = torch.tensor([tokens], device=model.device)
+    ids = ids.clamp(max=model.config.vocab_size - 1)  # a drafted model has no mask, and needs none
     logits = model(ids, attention_mask=mask, use_cache=False).logits[0].double().cpu()
-    logits[:, policy.mask_id] = -torch.inf
+    logits[:, policy.mask_id : policy.mask_id + 1] = -torch.inf
     return (logits.roll(1, 0) if policy.shift else logits)[-size:]
 
 
@@ -127,7 +130,13 @@ def plain_sample(policy, requests, decoding):
     return [sample_one(model, policy, request, decoding) for request in requests]
 
 
-def assert_same(actual, expected):
+def assert_same(actual, expected, but=("forwards",)):
     assert len(actual) == len(expected)
     for ours, theirs in zip(actual, expected, strict=True):
-        assert vars(ours) == vars(theirs) | {"logprobs": pytest.approx(theirs.logprobs, abs=2e-4)}
+        close = {"logprobs": pytest.approx(theirs.logprobs, abs=2e-4)}
+        assert vars(ours) == vars(theirs) | close | {name: getattr(ours, name) for name in but}
+
+
+def assert_same_text(actual, expected):
+    """The same tokens and log-probabilities, in however many rounds."""
+    assert_same(actual, expected, but=("forwards", "rounds"))

@@ -8,10 +8,11 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from lit_difrl.policy.fast_path import FastPath
-from lit_difrl.sampling import Decoding, Engine, engine, products, step
-from lit_difrl.sampling.decoder import _bucket
+from lit_difrl.sampling import Decoding, Engine, engine, step
+from lit_difrl.sampling.step import _bucket
 from tests.sampling.helpers import load, random_requests
-from tests.sampling.plain import assert_same
+from tests.sampling.plain import assert_same, assert_same_text
+from tests.tiny import tiny_drafter
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def compile_with(monkeypatch):
         monkeypatch.setattr(step, "_compiled_layer", lambda: compiled)
         monkeypatch.setattr(step, "COMPILE", FastPath(step.COMPILE.name))
         monkeypatch.setattr(engine, "Step", step.CompiledStep)
-        monkeypatch.setattr(products, "_runs_on_mkl", lambda weight: False)  # as on a GPU
+        monkeypatch.setattr(engine, "can_fuse", lambda policy: False)  # as on a GPU
 
     yield use
     torch.compiler.reset()
@@ -47,34 +48,33 @@ def test_one_graph_serves_every_batch_cache_and_threshold(folders, compile_with,
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {"unmasking": "static", "temperature": 0},
-        {"unmasking": "dynamic", "temperature": 0.7, "top_k": 5},
-        {"unmasking": "sequential"},
-        {"unmasking": "entropy", "top_p": 0.9},
-    ],
-)
-def test_a_step_reads_no_value_on_the_host(folders, monkeypatch, settings):
+@pytest.mark.filterwarnings("error:compiling")
+def test_drafting_takes_one_more_graph(folders, compile_with, tmp_path):
+    policy = load(tiny_drafter(tmp_path, folders["qwen3"]))
+    rollouts = [(random_requests(range(1, n)), Decoding(9, draft_rows=n)) for n in (3, 9, 20)]
+    expected = [Engine(policy).generate(*rollout) for rollout in rollouts]
+    compile_with(counter := CompileCounter())
+    for rollout, trajectories in zip(rollouts, expected, strict=True):
+        assert_same_text(Engine(policy, static_shapes=True).generate(*rollout), trajectories)
+    assert counter.frame_count == 2
+
+
+def test_a_forward_reads_no_value_on_the_host(folders, monkeypatch, tmp_path):
     """Meta tensors have no values, so any such read raises. A CUDA graph cannot hold one."""
-    policy, shapes = load(folders["qwen2"], shift=True), []
-    valueless = policy.plain_copy(device="meta")
+    policy, shapes = load(tiny_drafter(tmp_path, folders["qwen2"])), []
+    valueless, meta = policy.plain_copy(device="meta"), torch.device("meta")
 
     class Shadowed(step.Step):
-        def run(self, function, inputs):
+        def run(self, inputs):
             cache = engine.PagedCache(policy.model.config, 8, 64, 1, 8, policy.dtype, meta)
-            shadow = step.Step(valueless, self.decoding, cache, slots=1)
-            output = super().run(function, inputs)
-            shapes.append(
-                (shadow.run(getattr(shadow, function.__name__), inputs).shape, output.shape)
-            )
+            output = super().run(inputs)
+            shadow = step.Step(valueless, cache, None, static=True).run(inputs)
+            shapes.append((len(inputs), shadow.shape == output.shape))
             return output
 
-    meta = torch.device("meta")
     monkeypatch.setattr(engine, "Step", Shadowed)
-    Engine(policy, static_shapes=True).generate(random_requests([3]), Decoding(1, **settings))
-    assert len(shapes) == 2 and all(ours == theirs for ours, theirs in shapes)
+    Engine(policy, static_shapes=True).generate(random_requests([3]), Decoding(6))
+    assert set(shapes) == {(7, True), (8, True)}  # without noisy rows, and with
 
 
 def test_a_compiler_that_fails_gives_one_warning_and_the_same_samples(policy, compile_with):
@@ -99,6 +99,6 @@ def test_running_out_of_memory_does_not_end_a_fast_path():
 
 def test_padded_sizes_are_few_and_close():
     counts = np.arange(1, 4097)
-    padded = np.array([_bucket(int(count)) for count in counts])
+    padded = np.array([_bucket(int(count), 8) for count in counts])
     assert (counts <= padded).all() and (padded <= np.maximum(counts * 1.25, counts + 7)).all()
     assert len(set(padded)) <= 32

@@ -10,23 +10,17 @@ from lit_difrl.errors import Interrupted, UserError
 from lit_difrl.sampling import Decoding, Engine, EngineConfig, Request
 from lit_difrl.sampling.cache import PagedCache
 from lit_difrl.sampling.sequence import Sequence
-from tests.sampling.helpers import cache_gb, load, random_requests
+from lit_difrl.sampling.step import Step
+from tests.sampling.helpers import cache_gb, forward_sizes, load, random_requests
 from tests.sampling.plain import assert_same
 
 
-def forward_sizes(policy):
-    """A list that gets the number of tokens of every forward."""
-    sizes = []
-    policy.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
-    return sizes
+def fail_to_allocate_above(monkeypatch, rows):
+    def allocate(step, inputs, run=Step.run):
+        torch.empty(2**60 * (len(inputs[0]) > rows), dtype=torch.uint8)
+        return run(step, inputs)
 
-
-def fail_to_allocate_above(policy, tokens):
-    def allocate(_, inputs):
-        if len(inputs[0]) > tokens:
-            torch.empty(2**60, dtype=torch.uint8)
-
-    policy.register_forward_pre_hook(allocate)
+    monkeypatch.setattr(Step, "run", allocate)
 
 
 @pytest.mark.parametrize("temperature", [0, 1, 100])
@@ -62,10 +56,11 @@ def test_tokens_after_a_stop_token_are_kept_but_not_shown(policy):
     ],
 )
 def test_the_earliest_ending_wins(policy, text, limit, expected):
-    ids, sequence = policy.tokenizer.encode(text + "xxxx"), Sequence(0, Request([1]), limit)
+    request = Request([1] * 4, decoding=Decoding(limit, stop=["日本"]))
+    ids, sequence = policy.tokenizer.encode(text + "xxxx"), Sequence(0, request, 4, 4)
     for start in range(0, len(ids), 4):
         sequence.token_ids += ids[start : start + 4]
-        if ended := sequence.ending(4, policy, ["日本"]):
+        if ended := sequence.ending(4, policy):
             break
     assert (ended.length, ended.stop_reason, ended.text) == expected
 
@@ -88,11 +83,11 @@ def test_a_tiny_temperature_is_greedy(policy):
     assert [t.token_ids for t in cold] == [t.token_ids for t in greedy]
 
 
-def test_a_group_shares_one_prefill_and_a_finished_block_costs_no_forward(policy):
-    sizes, engine = forward_sizes(policy), Engine(policy)
+def test_a_group_shares_one_prefill_and_a_finished_block_costs_no_forward(policy, monkeypatch):
+    sizes, engine = forward_sizes(monkeypatch), Engine(policy)
     policy.stop_ids = ()
     engine.generate(random_requests([20, 12], samples=3), Decoding(8, unmasking="static"))
-    assert sizes == [32, 24, 24, 24, 24, 48, 24, 24, 24]
+    assert sizes == [40, 24, 24, 24, 24, 48, 24, 24, 24]
     assert engine.forward_tokens == sum(sizes[1:])
 
 
@@ -139,13 +134,14 @@ def test_the_cache_is_freed_without_waiting_for_the_garbage_collector(policy):
     try:
         before, engine = caches(), Engine(policy)
         during = [caches() for _ in engine.stream(random_requests([5]), Decoding(4))]
+        engine.release()
         assert (during, caches()) == ([before + 1], before)
     finally:
         gc.enable()
 
 
-def test_poll_can_abandon_the_work(policy):
-    sizes = forward_sizes(policy)
+def test_poll_can_abandon_the_work(policy, monkeypatch):
+    sizes = forward_sizes(monkeypatch)
 
     def poll():
         if len(sizes) == 3:
@@ -164,27 +160,27 @@ def test_bf16_log_probabilities_are_close_to_those_of_fp32(policy):
         assert ours.logprobs == pytest.approx(theirs.logprobs, abs=0.15)
 
 
-def test_out_of_memory_halves_the_batch_and_changes_no_sample(policy):
+def test_out_of_memory_halves_the_batch_and_changes_no_sample(policy, monkeypatch):
     requests, decoding = random_requests([4, 5, 6, 7], samples=2), Decoding(10)
     requests[0] = dataclasses.replace(requests[0], max_new_tokens=1)  # ends before the failure
     expected = Engine(policy).generate(requests, decoding)
-    fail_to_allocate_above(policy, 36)
+    fail_to_allocate_above(monkeypatch, 36)
     with pytest.warns(UserWarning, match="out of memory; sampling . sequences"):
         streamed = list(Engine(policy).stream(requests, decoding))
     assert sorted(index for index, _ in streamed) == list(range(8))
     assert_same([dict(streamed)[index] for index in range(8)], expected)
 
 
-def test_out_of_memory_in_a_prefill_reads_fewer_prompts_at_once(policy):
+def test_out_of_memory_in_a_prefill_reads_fewer_prompts_at_once(policy, monkeypatch):
     requests, decoding = random_requests([40] * 4), Decoding(4)
     expected = Engine(policy).generate(requests, decoding)
-    fail_to_allocate_above(policy, 50)
+    fail_to_allocate_above(monkeypatch, 50)
     with pytest.warns(UserWarning, match="out of memory"):
         assert_same(Engine(policy).generate(requests, decoding), expected)
 
 
-def test_out_of_memory_with_one_sequence_is_explained(policy):
-    fail_to_allocate_above(policy, 0)
+def test_out_of_memory_with_one_sequence_is_explained(policy, monkeypatch):
+    fail_to_allocate_above(monkeypatch, 0)
     with pytest.raises(UserError, match="one sequence at a time"), pytest.warns(UserWarning):
         Engine(policy).generate(random_requests([4, 4]), Decoding(4))
 

@@ -9,7 +9,6 @@ import torch
 
 from lit_difrl.policy import Lora
 from lit_difrl.sampling import Decoding, Engine, EngineConfig, Request
-from lit_difrl.sampling.products import PACK_FROM_TOKENS
 from tests.sampling.helpers import cache_gb, load, random_requests
 from tests.sampling.plain import assert_same, plain_sample, stock_model
 from tests.tiny import FAMILIES
@@ -38,7 +37,7 @@ def test_random_settings(folders, seed):
     policy.stop_ids += tuple(choose.sample(range(256), choose.choice([0, 12])))
     size = choose.choice([1, 2, 3, 4, 5, 8])
     decoding = Decoding(
-        max_new_tokens=choose.randint(1, 20) + PACK_FROM_TOKENS * (seed % 5 == 0),
+        max_new_tokens=choose.randint(1, 20) + 32 * (seed % 5 == 0),
         temperature=choose.choice([0, 0.7, 1, 1.6]),
         unmasking=RULES[seed % 4],
         threshold=choose.uniform(0.1, 0.7),

@@ -9,7 +9,6 @@ import torch
 
 from lit_difrl.sampling import Decoding, Engine, kernels
 from lit_difrl.sampling.kernels import cpu, gathered_attention
-from lit_difrl.sampling.products import PACK_FROM_TOKENS
 from tests.sampling.helpers import (
     PAGED_SHAPES,
     exact_paged_attention,
@@ -34,52 +33,55 @@ def built(name, head_size):
 @pytest.mark.parametrize("shape", PAGED_SHAPES)
 @pytest.mark.parametrize("spread, tolerance", [(1, 5e-6), (100, 5e-4)], ids=["mild", "peaked"])
 def test_every_form_equals_exact_attention(monkeypatch, form, shape, spread, tolerance):
-    *inputs, order = random_pages(shape, ENDS, spread)
+    inputs = list(random_pages(shape, ENDS, spread))
     scale = shape[3] ** -0.5
     if form == "gathered":
-        actual = gathered_attention(*inputs, scale)
+        actual = gathered_attention(*inputs[:5], inputs[6], scale)
     else:
         monkeypatch.setattr(cpu, "library", lambda size: built(form, size))
-        actual = cpu.attend(*inputs, order, scale)
+        actual = cpu.attend(*inputs, scale=scale)
     expected = exact_paged_attention(*inputs, scale)
     torch.testing.assert_close(actual.double(), expected, atol=tolerance, rtol=0)
 
 
 def test_threads_change_no_bit(monkeypatch):
     inputs = random_pages(PAGED_SHAPES[1], ENDS)
-    alone = cpu.attend(*inputs, 0.1)
+    alone = cpu.attend(*inputs, scale=0.1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    assert cpu.attend(*inputs, 0.1).equal(alone)
+    assert cpu.attend(*inputs, scale=0.1).equal(alone)
 
 
 @pytest.mark.parametrize("broken", [0, 1, 2], ids=["query", "key", "value"])
 def test_a_nan_is_not_hidden(broken):
     inputs = random_pages(PAGED_SHAPES[1], [40])
+    inputs[-1].zero_()  # every key is seen
     (inputs[0][:] if broken == 0 else inputs[broken][:, :, 3]).fill_(torch.nan)
-    assert cpu.attend(*inputs, 0.1).isnan().all()
+    assert cpu.attend(*inputs, scale=0.1).isnan().all()
 
 
 @pytest.mark.parametrize("shape", PAGED_SHAPES)
 def test_bf16_is_rounded_only_at_the_end(shape):
-    *inputs, order = random_pages(shape, ENDS)
+    inputs = list(random_pages(shape, ENDS))
     rounded = [x.bfloat16() for x in inputs[:3]]
-    widened = cpu.attend(*(x.float() for x in rounded), *inputs[3:], order, 0.3)
-    assert kernels.paged_attention(*rounded, *inputs[3:], order, 0.3).equal(widened.bfloat16())
+    widened = cpu.attend(*(x.float() for x in rounded), *inputs[3:], scale=0.3)
+    assert kernels.paged_attention(*rounded, *inputs[3:], 0.3).equal(widened.bfloat16())
 
 
 @pytest.mark.parametrize("dtype, size", [(torch.float16, 16), (torch.float32, 12)])
 def test_what_the_kernel_cannot_take_goes_the_plain_way(dtype, size):
-    *inputs, order = random_pages((4, 4, 2, size, 8), ENDS)
+    inputs = list(random_pages((4, 4, 2, size, 8), ENDS))
     inputs[:3] = (x.to(dtype) for x in inputs[:3])
-    assert kernels.paged_attention(*inputs, order, 0.3).equal(gathered_attention(*inputs, 0.3))
+    assert kernels.paged_attention(*inputs, 0.3).equal(
+        gathered_attention(*inputs[:5], inputs[6], 0.3)
+    )
 
 
 def test_the_plain_form_copies_only_the_pages_in_use_and_few_at_a_time(monkeypatch):
-    *inputs, _ = random_pages((4, 4, 2, 16, 8), [300] + [9] * 10)
+    inputs = list(random_pages((4, 4, 2, 16, 8), [300] + [9] * 10))
     monkeypatch.setattr(kernels, "CPU_COPY", 8 * inputs[1][0].numel())
     copied, gathered = [], kernels._gathered
     monkeypatch.setattr(kernels, "_gathered", lambda *x: copied.append(x[3].shape) or gathered(*x))
-    actual = gathered_attention(*inputs, 0.3)
+    actual = gathered_attention(*inputs[:5], inputs[6], 0.3)
     assert copied == [(4, 2), (4, 2), (2, 2), (1, 38)]
     torch.testing.assert_close(actual, exact_paged_attention(*inputs, 0.3).float())
 
@@ -91,9 +93,9 @@ def test_other_compilers_build_the_same_kernel(tmp_path, monkeypatch, compiler):
         compiler = shlex.join(["sh", str(tmp_path / "cc")])
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setattr(cpu, "library", cpu.library.__wrapped__)
-    *inputs, order = random_pages(PAGED_SHAPES[1], ENDS)
+    inputs = list(random_pages(PAGED_SHAPES[1], ENDS))
     expected = exact_paged_attention(*inputs, 0.1).float()
-    torch.testing.assert_close(cpu.attend(*inputs, order, 0.1), expected, atol=5e-6, rtol=0)
+    torch.testing.assert_close(cpu.attend(*inputs, scale=0.1), expected, atol=5e-6, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +105,7 @@ def test_without_a_compiler_one_warning_and_the_same_samples(policy, monkeypatch
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setattr(cpu, "library", cpu.library.__wrapped__)
     monkeypatch.setattr(kernels.KERNEL, "failed", False)  # so that it is put back
-    requests, decoding = random_requests([3, 21], samples=2), Decoding(PACK_FROM_TOKENS)
+    requests, decoding = random_requests([3, 21], samples=2), Decoding(32)
     with pytest.warns(UserWarning, match=f"kernels failed.*{cause}") as warned:
         actual = Engine(policy, page_tokens=8).generate(requests, decoding)
     assert len(warned) == 1

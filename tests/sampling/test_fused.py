@@ -1,0 +1,129 @@
+"""The fused model equals transformers' own, and steps aside for one that has been altered."""
+
+import numpy as np
+import pytest
+import torch
+
+from lit_difrl.policy import Lora
+from lit_difrl.sampling import Decoding, Engine, fused
+from lit_difrl.sampling.cache import PagedCache
+from lit_difrl.sampling.fused import FusedModel, can_fuse
+from lit_difrl.sampling.kernels import cpu
+from lit_difrl.sampling.step import Rows, Step
+from tests.sampling.helpers import load, random_requests
+from tests.sampling.plain import assert_same, plain_sample
+from tests.sampling.test_kernels import BUILDS, built
+from tests.tiny import tiny_drafter, tiny_model
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
+MODELS = {
+    "qwen3": ("qwen3", {"rms_norm_eps": 0.1}),
+    "wide heads": ("qwen3", {"head_dim": 64, "attention_bias": True, "rope_parameters": YARN}),
+    "qwen2": ("qwen2", {"intermediate_size": 37}),
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 4}),
+}
+
+
+def check_against_the_plain_sampler(policy, plain=None):
+    requests, decoding = random_requests([2, 5, 13]), Decoding(32, threshold=0.4)
+    actual = Engine(policy, page_tokens=8).generate(requests, decoding)
+    assert_same(actual, plain_sample(plain or policy, requests, decoding))
+
+
+@pytest.mark.parametrize("in_bf16", [False, True])
+@pytest.mark.parametrize("model", MODELS)
+def test_samples_equal_the_plain_samplers(tmp_path, model, in_bf16):
+    family, config = MODELS[model]
+    policy = load(tiny_model(tmp_path, family, **config), shift=family == "llama")
+    generator = torch.Generator().manual_seed(0)
+    for vector in (p for p in policy.parameters() if p.ndim == 1):  # they start as all 0 or all 1
+        vector.data += 0.3 * torch.randn(vector.shape, generator=generator)
+    if in_bf16:
+        policy.bfloat16().float()
+    assert can_fuse(policy) and FusedModel(policy).head.in_bf16 == in_bf16
+    check_against_the_plain_sampler(policy)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("in_bf16", [False, True])
+def test_products_of_any_number_of_rows_are_exact_and_alike(policy, monkeypatch, build, in_bf16):
+    monkeypatch.setattr(cpu, "library", lambda size: built(build, size))
+    if in_bf16:
+        policy.bfloat16().float()
+    model, hidden = FusedModel(policy), torch.randn(203, 32, generator=torch.Generator())
+    whole = model.logits(hidden)
+    torch.testing.assert_close(whole, hidden @ policy.head.weight.T)
+    assert all(model.logits(hidden[:rows]).equal(whole[:rows]) for rows in (*range(1, 20), 97))
+
+
+def test_one_weight_beyond_bf16_keeps_its_matrix_in_fp32(policy):
+    policy.bfloat16().float().head.weight.data[-1, -1] = 1 + 2**-8
+    assert not FusedModel(policy).head.in_bf16
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("settings", [{}, {"noise": "uniform", "targets": ["k_proj", "down_proj"]}])
+def test_noisy_rows_equal_the_stock_layers(folders, tmp_path, monkeypatch, settings, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    policy = load(tiny_drafter(tmp_path, folders["qwen2"], **settings))
+    depths, places = np.array([[0, 0, 1, 2], [0, 1, 1, 0]]), np.tile(np.arange(4), (2, 1))
+    rows = Rows(
+        np.arange(2), places + 9, places, np.zeros(2, int), np.full(2, 4), 0 * places, depths
+    )
+    outputs = []
+    for model in (FusedModel(policy), None):
+        cache = PagedCache(policy.model.config, 2, 4, 2, 4, policy.dtype, policy.device)
+        assert cache.reserve(0, 4) and cache.reserve(1, 4)
+        with torch.no_grad():
+            outputs.append(Step(policy, cache, model, static=False).forward(rows))
+    torch.testing.assert_close(*outputs, atol=1e-4, rtol=0)
+
+
+def test_weights_are_copied_only_with_room(policy, monkeypatch):
+    monkeypatch.setattr(fused, "MEMORY_SHARE", 1e-12)
+    assert not can_fuse(policy)
+
+
+@pytest.mark.parametrize("config", [{"hidden_act": "gelu"}, {"head_dim": 12}])
+def test_another_architecture_runs_its_own_layers(tmp_path, config):
+    check_against_the_plain_sampler(load(tiny_model(tmp_path, **config)))
+
+
+def test_an_adapter_runs_its_own_layers(folders):
+    policy = load(folders["qwen3"], lora=Lora(rank=2))
+    for parameter in (p for p in policy.parameters() if p.requires_grad):
+        parameter.data += 0.05
+    check_against_the_plain_sampler(policy, policy.plain_copy())
+
+
+def subclassed(module):
+    module.__class__ = type("Own", (type(module),), {})
+
+
+ALTERATIONS = {
+    "hook": lambda layer: layer.mlp.register_forward_hook(lambda *_: None),
+    "pre-hook": lambda layer: layer.register_forward_pre_hook(lambda *_: None),
+    "forward": lambda layer: setattr(layer.input_layernorm, "forward", lambda x: x),
+    "activation": lambda layer: setattr(layer.mlp, "act_fn", torch.nn.GELU()),
+    "wrapper": lambda layer: setattr(layer, "mlp", torch.nn.Sequential(layer.mlp)),
+    "subclass": lambda layer: subclassed(layer.self_attn),
+}
+
+
+@pytest.mark.parametrize("alteration", ALTERATIONS)
+def test_an_altered_layer_is_not_fused(policy, alteration):
+    assert can_fuse(policy)
+    ALTERATIONS[alteration](policy.model.model.layers[1])
+    assert not can_fuse(policy)
+
+
+def test_the_gate_is_exact_far_from_zero(policy):
+    for layer in policy.model.model.layers:
+        layer.mlp.gate_proj.weight.data *= 100
+    check_against_the_plain_sampler(policy)
+
+
+@pytest.mark.parametrize("tensor", [torch.ones(4, 8)[:, ::2], torch.ones(4, 4).half()])
+def test_a_tensor_that_a_kernel_would_misread_is_refused(tensor):
+    with pytest.raises(ValueError, match="cannot read"):
+        cpu.address(tensor)
