@@ -12,9 +12,11 @@ from typing import Any
 from jsonargparse import ArgumentParser, set_parsing_settings
 from rich.console import Console
 from rich.live import Live
+from rich.text import Text
 
+from lit_difrl.cli.responses import print_response, speed_line
 from lit_difrl.generation import load
-from lit_difrl.report.terminal import DenoisingView, print_responses
+from lit_difrl.report.terminal import DenoisingView
 from lit_difrl.report.text import printable
 from lit_difrl.sampling import Decoding
 from lit_difrl.types import Trajectory
@@ -22,7 +24,7 @@ from lit_difrl.types import Trajectory
 
 def main(argv: list[str]) -> None:
     args = _parser().parse_args(argv)
-    args.stop = [text for given in args.stop or [] for text in _stop_strings(given)]
+    args.stop = stop_strings(args.stop or [])
     decoding = Decoding(**{field.name: args[field.name] for field in fields(Decoding)})
     # Refuse bad settings before a long load. The engine checks again with the model's block size.
     decoding.check("generate", block_size=max(1, decoding.steps_per_block or 1))
@@ -45,11 +47,15 @@ def main(argv: list[str]) -> None:
         view = DenoisingView(
             args.prompts, policy.tokenizer.decode, policy.stop_ids, decoding.max_new_tokens
         )
+        # An engine's first call packs its weights, which is loading and not decoding.
+        model.generate(["Hi"] * len(args.prompts), **asdict(decoding) | {"max_new_tokens": 2})
         with Live(view, console=console, transient=True, refresh_per_second=15):
             start = time.perf_counter()
             trajectories = generate(on_round=view.update)
             seconds = time.perf_counter() - start
-        print_responses(console, args.prompts, trajectories, seconds)
+        for prompt, trajectory in zip(args.prompts, trajectories, strict=True):
+            print_response(console, prompt, trajectory, policy.tokenizer)
+        console.print(Text(speed_line(trajectories, seconds, policy.block_size > 1), "dim"))
 
 
 def _parser() -> ArgumentParser:
@@ -57,10 +63,11 @@ def _parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="lit-difrl generate",
         usage="lit-difrl generate MODEL PROMPT... [--json] [--OPTION value]",
-        description="Answer prompts with a model. A terminal shows the denoising live.",
+        description="Answer prompts with a model. A terminal shows the decoding live, and then "
+        "colours each token by the forward that gave it.",
     )
     add = parser.add_argument
-    add("model", metavar="MODEL", help="A model folder, or a Hugging Face Hub id.")
+    add("model", metavar="MODEL", help="A model's or drafter's folder, or a Hub id.")
     add("prompts", metavar="PROMPT", nargs="+", help="One user turn in the model's chat template.")
     add("--json", action="store_true", help="Print a JSON object a line.")
     add("--seed", type=int, default=0, help="The same seed gives the same responses.")
@@ -88,7 +95,12 @@ def _parser() -> ArgumentParser:
     return parser
 
 
-def _stop_strings(given: str) -> list[str]:
+def stop_strings(options: list[str]) -> list[str]:
+    """From the values of --stop, each a string or a JSON list of them."""
+    return [text for given in options for text in _listed(given)]
+
+
+def _listed(given: str) -> list[str]:
     try:
         listed = json.loads(given)
     except ValueError:
@@ -103,6 +115,7 @@ def _json_line(trajectory: Trajectory) -> str:
             "text": trajectory.text,
             "token_ids": trajectory.token_ids[: trajectory.length],
             "rounds": trajectory.rounds[: trajectory.length],
+            "forwards": trajectory.forwards,
             "stop_reason": trajectory.stop_reason,
         }
     )

@@ -8,14 +8,16 @@ from rich.console import Console
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_difrl.cli.generate import main
+from lit_difrl.cli.responses import COLOURS, coloured, print_response, speed_line
 from lit_difrl.errors import UserError
 from lit_difrl.generation import load
 from lit_difrl.policy import save_policy
-from lit_difrl.report.terminal import DenoisingView, print_responses
+from lit_difrl.report.terminal import DenoisingView
 from lit_difrl.report.text import printable
 from lit_difrl.sampling import Decoding
 from lit_difrl.types import Trajectory
-from tests.tiny import FAMILIES, tiny_model
+from tests.report.terminal import left_on_screen, received, terminal
+from tests.tiny import FAMILIES, TURN_END, tiny_model, tiny_tokenizer
 
 PROMPTS = ["Hi", "{a: [1]}", "null", "What is 2+2? é"]
 HOSTILE = "[red]\x1b]0;title\x07\x1b[2J\x9b\r\u202e"
@@ -63,6 +65,7 @@ def test_json_and_piped_output_are_the_python_results(student, run):
             "text": t.text,
             "token_ids": t.token_ids[: t.length],
             "rounds": t.rounds[: t.length],
+            "forwards": t.forwards,
             "stop_reason": t.stop_reason,
         }
         for t in expected
@@ -163,9 +166,41 @@ def test_prompts_and_responses_stay_text_in_a_terminal():
     view = view_of([HOSTILE[:15]])
     view.update({0: list(map(ord, HOSTILE))})
     assert drawn(lambda console: console.print(view)) == f"> {spelled[:21]}\n{spelled}\n\n"
-    trajectory = Trajectory([1], [2] * 8, [0, 1, 1, 0, 2, 2, 3, 4], [], 6, "length", HOSTILE)
-    shown = drawn(lambda console: print_responses(console, [HOSTILE], [trajectory], seconds=0.5))
-    assert " ".join(shown.split()) == (
-        f"> {spelled} {spelled} (cut off by --max_new_tokens) "
-        "6 tokens in 3 rounds: 2.00 tokens a round, 12.0 tokens/s"
+    tokenizer = tiny_tokenizer()
+    ids = tokenizer.encode(HOSTILE)
+    trajectory = Trajectory([1], ids, list(range(len(ids))), [], len(ids), "length", HOSTILE)
+    shown = drawn(lambda console: print_response(console, HOSTILE, trajectory, tokenizer))
+    assert shown == f"> {spelled}\n{spelled}\n(cut off by --max_new_tokens)\n\n"
+
+
+def test_the_speed_is_in_rounds_for_blocks_and_otherwise_in_forwards():
+    made = [Trajectory([1], [2] * 8, [0, 1, 1, 0, 2, 2, 3, 4], [], 6, "length", forwards=4)]
+    assert speed_line(made, 0.5, True) == "6 tokens in 3 rounds: 2.00 tokens a round, 12.0 tokens/s"
+    assert speed_line(made * 2, 0.5, False) == (
+        "12 tokens in 8 forwards: 1.50 tokens a forward, 24.0 tokens/s"
     )
+
+
+@pytest.mark.parametrize(("text", "shown"), [("aé€\r\nb", "aé€\nb"), ("aé€", "aé€")])
+def test_a_character_has_the_colour_of_the_forward_that_completed_it(text, shown):
+    tokenizer = tiny_tokenizer()
+    ids = [*tokenizer.encode("aé€\r\nb"), TURN_END]  # a token a byte
+    forwards = [0, 0, 1, 1, 2, 2, 2, 3, 4, 4]
+    result = coloured(Trajectory([1], ids, forwards, [], 10, "stop_token", text), tokenizer)
+    assert result.plain == shown
+    colours = [span.style for span in result.spans for _ in range(span.start, span.end)]
+    assert colours == [COLOURS[n] for n in (0, 1, 2, 3, 0)][: len(shown)]
+
+
+@pytest.mark.parametrize("no_color", ["", "1"])
+def test_a_terminal_colours_by_forward_unless_told_not_to(folders, monkeypatch, no_color):
+    monkeypatch.setenv("NO_COLOR", no_color)
+    settings = {"max_new_tokens": 40, "temperature": 0.0, "draft": "lookup"}
+    [expected] = load(folders["qwen3"]).generate("Hi", **settings)
+    with terminal():
+        main([str(folders["qwen3"]), "Hi", *(f"--{k}={v}" for k, v in settings.items())])
+    _, *response, _, _, speed = left_on_screen().split("\n")
+    assert "".join(response).split() == printable(expected.text).replace("\n", "").split()
+    assert speed.startswith(f"40 tokens in {expected.forwards} forwards: ")
+    colours = set(re.findall(r"\x1b\[(3\d)m", received()))
+    assert colours == (set() if no_color else {"32", "33", "35", "36"})
