@@ -13,6 +13,7 @@ COMMANDS = {
     "fit": "Train a model: distillation, RL, SFT or DPO.",
     "validate": "Score a model or a checkpoint on a config's evaluation sets.",
     "generate": "Answer prompts with a model.",
+    "compare": "Compare the answers and the speed of models and decodings.",
     "score": "Grade responses that are already in a file, with no model.",
     "report": "Write the HTML report of one run or several.",
     "export": "Turn a checkpoint into a Hugging Face folder.",

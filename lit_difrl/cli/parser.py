@@ -9,14 +9,9 @@ from typing import Any, NoReturn
 
 from lightning.pytorch.cli import LightningArgumentParser
 
+from lit_difrl.cli.causes import plain_causes
 from lit_difrl.cli.help import format_help, nested_options, options
 from lit_difrl.errors import UserError
-
-_SCAFFOLDING = re.compile(
-    r"Parser key |Does not validate against|Subtypes: |Errors:|Given value|Expected a path but|"
-    r"Expected a <class 'NoneType'>|Subclass types expect|a class path \(str\)|a dict with"
-)
-_TYPES = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
 
 
 class Parser(LightningArgumentParser):
@@ -42,12 +37,9 @@ class Parser(LightningArgumentParser):
         if "required: model.policy.name" in message:
             return "No model is given. Start from a config, such as --config quickstart."
         keys = re.findall(r'Parser key "(.+?)"', message)
-        lines = (line.strip().lstrip("- ") for line in message.splitlines())
-        causes = [_plain(line) for line in lines if line and not _SCAFFOLDING.match(line)]
-        if len(causes) > 1:  # the other branches of a union complain too
-            causes = [cause for cause in causes if "Not a valid subclass" not in cause]
+        causes = plain_causes(message)
         if not keys:
-            return "; ".join(dict.fromkeys(causes)) or message
+            return causes or message
         key = ".".join(keys)
         if found := re.search(r"Option '(.+?)' is not accepted", message):
             known = nested_options(message)
@@ -56,7 +48,7 @@ class Parser(LightningArgumentParser):
             return f"{key} has no entry {found[1]} yet. Give it whole: '{{{found[1]}: {{...}}}}'."
         if key == "data.train" and "Given value type: <class 'list'>" not in message:
             return "data.train is a list of sources, like [{source: rows.jsonl}]."
-        return f"{key}: {'; '.join(dict.fromkeys(causes))}".replace(":; ", ": ")
+        return f"{key}: {causes}".replace(":; ", ": ")
 
     def _unknown(self, key: str, dashes: str) -> str:
         names = [dashes + name for name in options(self)]
@@ -68,12 +60,3 @@ class Parser(LightningArgumentParser):
 def _did_you_mean(given: str, names: Iterable[str], cutoff: float = 0.6) -> str:
     close = get_close_matches(given, list(names), 1, cutoff)
     return f" Did you mean {close[0]}?" if close else ""
-
-
-def _plain(cause: str) -> str:
-    cause = re.sub(r"a <class '(\w+)'>", lambda found: _TYPES.get(found[1], f"a {found[1]}"), cause)
-    cause = re.sub(r"a typing\.Literal\[(.*?)\]", r"one of \1", cause)
-    cause = cause.replace("Expected a dot import path string", "No known class has the name")
-    return cause.replace(". Got value:", ", not").replace(
-        "the following arguments are required:", "it needs"
-    )[:300]
