@@ -5,6 +5,7 @@ from typing import Any
 
 _MODULES = {
     "Checkpoints": ".checkpoints",
+    "Comparison": ".comparison",
     "Cost": ".cost",
     "Evaluation": ".evaluation",
     "Progress": ".progress",

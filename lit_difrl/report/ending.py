@@ -10,6 +10,9 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from lit_difrl.errors import UserError
+from lit_difrl.evaluation.comparison_table import print_comparison, read_comparison
+from lit_difrl.policy import inspect_model
 from lit_difrl.report.commands import command, generate_command, short_path
 from lit_difrl.report.files import best_point, read_metrics, saved_step
 from lit_difrl.report.numbers import duration, metric
@@ -49,12 +52,23 @@ class Ending:
             facts["Last model"] = short_path(models[1])
         if (folder / "report.html").is_file():
             facts["Report"] = short_path(folder / "report.html")
-        if models:
-            facts["Try"] = generate_command(models[0], self.rows, self.decoding)
+        if models and (comparison := read_comparison(folder, step)):
+            print_facts(facts)
+            print_comparison(*comparison)
+            facts = self._commands(models[-1], [row.model for row in comparison[1]])
+        elif models:
+            compared = [short_path(models[0])] if _has_drafter(models[0]) else []
+            facts |= self._commands(models[0], compared)
         if unfinished and (folder / "config.yaml").is_file() and any(folder.glob("checkpoints/*")):
             config = folder / "config.yaml"
             facts["Resume"] = command("fit", "--config", config, "--ckpt_path", "last")
         print_facts(facts)
+
+    def _commands(self, model: Path, compared: list[str]) -> dict[str, str]:
+        commands = {"Try": generate_command(model, self.rows, self.decoding)}
+        if compared:
+            commands["Compare"] = command("compare", *dict.fromkeys(compared))
+        return commands
 
     def _scores(self, folder: Path) -> dict[str, str]:
         logged = read_metrics(folder)
@@ -72,6 +86,13 @@ class Ending:
             label: f"{name} {metric(name, scores[step])} (step {step:.0f})"
             for label, step in steps.items()
         }
+
+
+def _has_drafter(model: Path) -> bool:
+    try:
+        return inspect_model(str(model)).drafter is not None
+    except UserError:
+        return False
 
 
 def print_facts(facts: Mapping[str, str]) -> None:
