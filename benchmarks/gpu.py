@@ -7,6 +7,9 @@ The rollout reveals one token a round, in blocks of 4 at temperature 1, with and
 graphs. The update is one AdamW step on fp32 weights; for the 4B shape it needs about 90 GB. Each
 work first runs once untimed, which compiles it. Graphs are captured in every rollout, as they are
 in training, and that is timed.
+
+`latency` is one greedy response at a time from a warm engine, plain and with drafts. Random weights
+say nothing of how many drafts are right, so it gives the time of a forward.
 """
 
 from __future__ import annotations
@@ -26,8 +29,10 @@ from lit_difrl.errors import UserError
 from lit_difrl.memory import release_memory
 from lit_difrl.objectives import Distill, Objective, PolicyGradient
 from lit_difrl.policy import Policy, PolicyConfig
+from lit_difrl.policy.config import Drafter
 from lit_difrl.policy.flex import FLEX
 from lit_difrl.policy.loading import checkpoint_activations
+from lit_difrl.sampling import Decoding, Engine, Request
 from lit_difrl.sampling.kernels import KERNEL
 from lit_difrl.sampling.step import CAPTURE, COMPILE
 from lit_difrl.training.backend import Backend
@@ -77,6 +82,20 @@ def rollout(shape: str, args: argparse.Namespace) -> None:
         report(name, partial(work.sample, policy, graphs), sum(work.lengths), args)
 
 
+def latency(shape: str, args: argparse.Namespace) -> None:
+    policy = random_policy(shape, args.device, torch.bfloat16, drafter=Drafter(64, tokens=4))
+    engine, requests = Engine(policy), [Request(random_prompts(policy, 1, PROMPT)[0], 0)]
+    print(f"{shape}: one response of {args.length} tokens")
+    for draft in ("none", "lookup", "both"):
+        work = partial(engine.generate, requests, Decoding(args.length, 0.0, draft=draft))
+        before = engine.forward_tokens
+        forwards = work()[0].forwards
+        rows = (engine.forward_tokens - before) / (forwards - 1)
+        taken = np.median([measure.seconds(work, args.device) for _ in range(args.repeats)])
+        each = 1e3 * taken / forwards
+        print(f"  draft {draft:20} {each:7.2f} ms a forward of {rows:.1f} rows", flush=True)
+
+
 def update(shape: str, args: argparse.Namespace) -> None:
     samples = group([args.length] * SEQUENCES)
     print(f"{shape}: an update on {SEQUENCES} responses of {args.length} tokens")
@@ -90,7 +109,7 @@ def update(shape: str, args: argparse.Namespace) -> None:
         release_memory()
 
 
-WORKS = {"rollout": rollout, "update": update}
+WORKS = {"rollout": rollout, "latency": latency, "update": update}
 
 
 def main(argv: list[str] | None = None) -> None:

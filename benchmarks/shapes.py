@@ -7,6 +7,8 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Con
 from benchmarks.measure import CPU
 from lit_difrl.policy import Policy
 from lit_difrl.policy.attention import IMPLEMENTATION
+from lit_difrl.policy.config import Drafter
+from lit_difrl.policy.drafter import DraftNetwork
 
 CONTEXT = 40_960
 # Layers, hidden size, MLP size, query heads, key and value heads, head size, vocabulary.
@@ -23,8 +25,9 @@ def random_policy(
     device: torch.device = CPU,
     dtype: torch.dtype = torch.float32,
     vocab_size: int | None = None,
+    drafter: Drafter | None = None,
 ) -> Policy:
-    """A policy with blocks of 4 and no stop token, so that every response runs to its limit."""
+    """A policy with blocks of 4, or a `drafter`. With no stop token, responses run to the limit."""
     layers, hidden, mlp, heads, key_heads, head_size, vocabulary = SHAPES[shape]
     vocabulary = vocab_size or vocabulary
     config = Qwen3Config(
@@ -48,14 +51,15 @@ def random_policy(
         model,
         PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)),
         source=shape,
-        block_size=4,
-        shift=False,
-        mask_id=vocabulary - 1,
+        block_size=1 if drafter else 4,
+        shift=drafter is not None,
+        mask_id=vocabulary if drafter else vocabulary - 1,
         stop_ids=(),
         context=CONTEXT,
         autoregressive=True,
+        drafter=drafter and DraftNetwork(model, drafter, bytes(16), None),
     )
-    return policy.eval()
+    return policy.to(device).eval()
 
 
 def random_prompts(policy: Policy, count: int, length: int) -> list[list[int]]:

@@ -27,6 +27,12 @@ from lit_difrl.cli import main
 from tests.tiny import tiny_model
 
 PATIENCE_SECONDS = 300
+DRAFTING = {
+    "model.policy.block_size": 1,
+    "model.policy.drafter": {"tokens": 3, "rank": 4},
+    "model.objective": {"class_path": "lit_difrl.objectives.Draft"},
+}
+"""The settings under which a `Run` trains a drafter."""
 
 
 def lit_difrl(*arguments):
@@ -115,8 +121,9 @@ class Run:
         return {int(row["step"]): row[name] for row in self.rows(folder) if name in row}
 
     def weights(self, model="final"):
-        """Of a model in the run folder, or at an absolute path."""
-        return load_file(self.folder / model / "model.safetensors")
+        """Of a model or a drafter in the run folder, or at an absolute path."""
+        (path,) = (self.folder / model).glob("*.safetensors")
+        return load_file(path)
 
     def checkpoints(self):
         return sorted(path.name for path in self.folder.glob("checkpoints/*"))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lit_difrl.policy.attention import packed_attention
-from tests.runs import Run
+from tests.runs import DRAFTING, Run
 from tests.sampling.helpers import (
     dense_attention,
     packed_spans,
@@ -34,18 +34,21 @@ def test_output_and_gradients_equal_dense_attention(device, dtype, tolerance):
         check(spans)
 
 
-def test_an_fp32_run_ends_where_the_same_run_on_a_cpu_does(tmp_path, device):
-    on_cpu = Run(tmp_path / "host")
-    on_gpu = Run(tmp_path / "device", {"trainer.accelerator": device.type, "trainer.devices": 1})
+@pytest.mark.parametrize("method", [{}, DRAFTING], ids=["distill", "draft"])
+def test_an_fp32_run_ends_where_the_same_run_on_a_cpu_does(tmp_path, device, method):
+    on_cpu = Run(tmp_path / "host", method)
+    placement = {"trainer.accelerator": device.type, "trainer.devices": 1}
+    on_gpu = Run(tmp_path / "device", method | placement)
     on_cpu.fit()
     on_gpu.fit()
     assert max(on_gpu.column("train/logprob_gap").values()) < 1e-3
     torch.testing.assert_close(on_gpu.weights(), on_cpu.weights(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("method", [{}, DRAFTING], ids=["distill", "draft"])
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_a_bf16_run_trains_on_what_it_sampled(tmp_path, device, checkpointing):
-    settings = {
+def test_a_bf16_run_trains_on_what_it_sampled(tmp_path, device, checkpointing, method):
+    settings = method | {
         "trainer.accelerator": device.type,
         "trainer.devices": 1,
         "trainer.precision": "bf16-mixed",
