@@ -10,7 +10,7 @@
 #define TILE_ROWS (LANES == 16 ? 8 : 6)
 /* Rows that stay in the cache while every panel does. */
 #define BAND_ROWS 96
-#define FETCH_AHEAD 1024
+#define FETCH_AHEAD (LANES == 16 ? 4096 : 1024)
 
 typedef struct {
     const char *panels;
