@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 .PHONY: demo test
 
 demo: .venv/.runtime
-	$(BIN)/lit-difrl fit --config quickstart
+	$(BIN)/lit-difrl fit --config speedup
 
 test: .venv/.dev
 	$(BIN)/ruff check .

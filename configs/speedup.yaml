@@ -8,20 +8,23 @@ model:
     drafter: {tokens: 2, noise: mask, rank: 16, alpha: 32.0}
   objective:
     class_path: lit_difrl.objectives.Draft
-    init_args: {anchors: 1.0, decay: 0.25}
+    init_args: {anchors: 1.0, decay: 0.2}
   rollout: {max_new_tokens: 96, temperature: 0.0}
   evaluation:
-    greedy: {max_new_tokens: 64, temperature: 0.0, draft: model, draft_rows: 6}
-  update: {sequences: 1}
+    greedy: {max_new_tokens: 64, temperature: 0.0, draft: model, draft_rows: 8}
+  update: {sequences: 2}
   optimizer:
     class_path: torch.optim.AdamW
-    init_args: {lr: 1.0e-3, weight_decay: 0.0, fused: true}
+    init_args: {lr: 1.5e-3, betas: [0.8, 0.99], weight_decay: 0.0, fused: true}
   lr_schedule:
     class_path: lit_difrl.schedules.Linear
     init_args: {warmup_steps: 0}
 data:
   train: [{source: everyday}]
   eval:
-    everyday: {source: everyday, limit: 16}
+    everyday: {source: everyday, limit: 8}
   prompts_per_step: 32
-trainer: {max_steps: 8, val_check_interval: 8}
+trainer:
+  max_steps: 4
+  val_check_interval: 4
+  callbacks: [{class_path: lit_difrl.callbacks.Comparison}]

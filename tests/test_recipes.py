@@ -10,6 +10,8 @@ from tests.runs import Run, lit_difrl
 
 ROOT = Path(__file__).parents[1]
 STACKS = [
+    "speedup",
+    "opdlm opdlm_4b lossless",
     "quickstart",
     "quickstart_rl",
     "quickstart_parallel",
@@ -45,7 +47,7 @@ def local(source, trained=False):
     name = source["source"]
     if "/" in name:
         return {"source": "samples/preference", "limit": 2}
-    if not name.startswith("lookup"):
+    if not name.startswith(("lookup", "everyday")):
         source = source | {"path": f"samples/{SAMPLES.get(name, name)}"}
     return source | {"limit": 2} | ({"graders": [COIN]} if trained else {})
 
@@ -102,7 +104,10 @@ def test_one_step(stack, tmp_path):
     assert code == 0, output
     assert run.column("train/grad_norm")[1] > 0
     assert any(name.startswith("eval/") for row in run.rows() for name in row)
-    assert run.weights("final").keys() == run.weights(run.model).keys()
+    if recipes[-1] in ("speedup", "lossless"):
+        assert all("draft_" in name for name in run.weights("final"))
+    else:
+        assert run.weights("final").keys() == run.weights(run.model).keys()
 
 
 def test_every_recipe_is_covered():

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,7 +54,7 @@ class Progress(ProgressBar):
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
         self._status = Status(module.total_steps, _interval(trainer))
         self._ending, self._evaluation_began = Ending(), time.monotonic()
-        if getattr(module.policy, "drafter", None) is not None:  # in case this job never evaluates
+        if module.policy.drafter is not None:  # in case this job never evaluates
             self._ending.monitor = "eval/tokens_per_forward"
         if self._enabled:
             print_facts(_summary(trainer, module))
@@ -135,7 +135,7 @@ def _summary(trainer: Trainer, module: DiffusionRL) -> dict[str, str]:
     policy, data, total = module.policy, module.data, module.total_steps
     size = f"{number(_parameters(policy) / 1e6)}M parameters"
     blocks = f"blocks of {policy.block_size}{', shifted' * policy.shift}"
-    decodes = blocks if getattr(policy, "drafter", None) is None else "with a drafter"
+    decodes = blocks if policy.drafter is None else "with a drafter"
     device = trainer.strategy.root_device.type
     sets = ", ".join(f"{s.name} ({count(len(s.rows), 'row')})" for s in data.eval_sets)
     every = f"every {count(steps, 'step')}" if (steps := _interval(trainer)) else "at the end"
@@ -180,5 +180,6 @@ def _evaluation_lines(result: EvaluationResult) -> Iterator[str]:
 
 
 def _changed(decoding: Decoding) -> dict[str, Any]:
-    usual = asdict(Decoding())
-    return {name: value for name, value in asdict(decoding).items() if value != usual[name]}
+    """Drafting changes no response, so a suggested command leaves it to the model's default."""
+    usual, given = asdict(Decoding()), asdict(replace(decoding, draft=None, draft_rows=None))
+    return {name: value for name, value in given.items() if value != usual[name]}

@@ -180,16 +180,16 @@ class _BlockSize:
 
     def __init__(self, module: Any, ramp: Ramp) -> None:
         self.module, config = module, module.policy_config
-        context = inspect_model(config.name, config.revision).context
+        info = inspect_model(config.name, config.revision)
         require(
             "schedules: block_size",
             (min(ramp.start, ramp.end) >= 1, "start and end must be at least 1"),
             (
-                max(ramp.start, ramp.end) <= context,
-                f"a block must fit in the model's context of {context} tokens",
+                max(ramp.start, ramp.end) <= info.context,
+                f"a block must fit in the model's context of {info.context} tokens",
             ),
             (
-                getattr(config, "drafter", None) is None,
+                not (config.drafter or info.drafter),
                 "a policy with a drafter stays autoregressive, so it has no blocks to widen. "
                 "Remove the schedule or model.policy.drafter",
             ),

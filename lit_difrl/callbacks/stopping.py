@@ -100,11 +100,13 @@ class Stopping(Callback):
         if trainer.state.fn != "fit" or result.monitored is None:
             return
         (name, value, mode), record = result.monitored, self._record
-        if record.get("monitor") != name or _gain(record["best"], value, mode) > self.min_delta:
+        size = module.policy.block_size  # wider blocks are a harder task, with its own record
+        anew = record.get("monitor") != name or record.get("block_size", size) != size
+        if anew or _gain(record["best"], value, mode) > self.min_delta:
             record |= {"monitor": name, "best": float(value), "waited": 0}
         elif result.step > record["step"]:
             record["waited"] += 1
-        record["step"] = result.step
+        record |= {"step": result.step, "block_size": size}
         self._apply_rules(trainer)
 
     def on_interruption(self, trainer: Trainer, module: DiffusionRL, cause: Exception) -> None:

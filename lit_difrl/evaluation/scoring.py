@@ -155,7 +155,7 @@ class _Scoring:
 
 def deciding_figure(policy: Policy, usual: str = "accuracy") -> str:
     """What tells a better model from a worse. A drafter changes nothing but the speed."""
-    return usual if getattr(policy, "drafter", None) is None else "tokens_per_forward"
+    return usual if policy.drafter is None else "tokens_per_forward"
 
 
 def _key(slot: int, index: int) -> int:
@@ -169,7 +169,7 @@ def _settings(decoding: Decoding, eval_set: EvalSet, policy: Policy) -> dict[str
         "max_new_tokens": min(longest, eval_set.max_new_tokens or longest),
         "block_size": block_size,
         "steps_per_block": decoding.steps_per_block or block_size,
-        "draft": decoding.draft or ("none" if getattr(policy, "drafter", None) is None else "both"),
+        "draft": decoding.draft or ("none" if policy.drafter is None else "both"),
         "shift": policy.shift,
         "dtype": str(policy.dtype).removeprefix("torch."),
         "samples_per_prompt": eval_set.samples_per_prompt,

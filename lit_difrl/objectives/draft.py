@@ -74,7 +74,8 @@ class Draft(Objective):
         for depth in range(1, step.policy.drafter.config.tokens + 1):
             there = tokens.data["depth"] == depth
             step.log(f"train/acceptance/{depth}", (right & there).sum(), there.sum())
-        log_p = teacher.div_(self.teacher_temperature).log_softmax(-1)
+        # Smaller probabilities would end as denormal gradients, which a CPU is slow to multiply.
+        log_p = teacher.div_(self.teacher_temperature).log_softmax(-1).clamp_(min=-60)
         return (kl if self.divergence == "kl" else total_variation)(log_p, tokens.log_softmax)
 
     def _example(self, sample: Sample, step: Step, number: int) -> Example:

@@ -49,7 +49,9 @@ class DraftingLinear(nn.Linear):
         output = F.linear(inputs, self.weight, self.bias)
         if self.gate.noisy is None:
             return output
-        adapted = output + F.linear(F.linear(inputs, self.draft_down) * self.scale, self.draft_up)
+        low_rank = F.linear(inputs.flatten(0, -2), self.draft_down)
+        adapted = output.flatten(0, -2).addmm(low_rank, self.draft_up.T, alpha=self.scale)
+        adapted = adapted.view_as(output)
         return adapted if self.gate.everywhere else torch.where(self.gate.noisy, adapted, output)
 
 

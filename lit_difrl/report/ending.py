@@ -78,7 +78,7 @@ class Ending:
         scores = dict(sorted((dict(logged.get(name, [])) | self.scores).items()))
         if not scores:
             return {}
-        best, last = best_point(list(scores.items()), mode)[0], max(scores)
+        best, last = best_point(list(scores.items()), mode, folder)[0], max(scores)
         steps = {"Before": 0.0} if 0 in scores else {}
         steps |= {"After": last} if last else {}
         steps |= {"Best": best} if best != last else {}

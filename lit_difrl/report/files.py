@@ -54,8 +54,11 @@ def read_results(folder: Path) -> tuple[str, dict[str, Points]]:
         raise UserError(f"{path} is damaged, or `validate` did not write it: {error!r}") from None
 
 
-def best_point(points: Points, mode: str) -> tuple[float, float]:
-    """A tie goes to the later step, as it does for `best/`."""
+def best_point(points: Points, mode: str, folder: Path) -> tuple[float, float]:
+    """As for `best/`: a tie goes to the later step, and only the latest block size counts."""
+    sizes = read_metrics(folder).get("schedule/block_size", [])
+    earlier = max((step for step, size in sizes if size != sizes[-1][1]), default=-1)
+    points = [point for point in points if point[0] > earlier] or points
     return (max if mode == "max" else min)(reversed(points), key=lambda point: point[1])
 
 

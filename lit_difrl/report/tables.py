@@ -34,7 +34,7 @@ def headlines(run: Run) -> list[tuple[str, str, str]]:
     for name, label, mode in figures:
         if points := run.metrics.get(name):
             (first, before), (last, after) = points[0], points[-1]
-            step, best = best_point(points, mode) if mode else points[-1]
+            step, best = best_point(points, mode, run.folder) if mode else points[-1]
             change = f"{metric(name, before)} → " * (first != last) + metric(name, after)
             steps = f"step {first:.0f} to {last:.0f}" if first != last else f"at step {last:.0f}"
             tiles.append((label.capitalize(), change, steps * run.trained))

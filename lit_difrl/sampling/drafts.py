@@ -19,10 +19,14 @@ from dataclasses import dataclass, field
 Guesses = list[dict[int, float]]
 """For each depth, the drafter's likeliest tokens and their probabilities."""
 
-# By the length of a match, the chance that the text goes on as it did then.
-LOOKUP_CHANCES = {8: 0.85, 5: 0.7, 3: 0.55, 2: 0.4, 1: 0.2}
-# What the first noisy row adds to the next round, in tokens. Each further one adds less.
-NOISY_WORTH, NOISY_DECAY = 0.5, 0.5
+# The constants in this file were fitted to SmolLM2-135M's responses to `everyday`.
+MOST_MATCHES, LONGEST_MATCH = 8, 8
+# The odds that the text goes on as it did after an earlier match, by the match's length.
+MATCH_ODDS = [0.16 * length**1.7 for length in range(LONGEST_MATCH + 1)]
+# Beside a drafter, a match raises the token's weight in proportion, and adds less of its own.
+AGREEMENT, OWN_SHARE = 23.0, 0.16
+# A noisy row cannot see the token in its own place, and often guesses that one for the next.
+REPEAT = 0.11
 LEAST_WORTH = 0.02
 
 
@@ -49,24 +53,45 @@ def spelled(token_ids: list[int]) -> str:
 
 
 def look_up(text: str) -> dict[int, float]:
-    """The token that followed the latest of the longest earlier matches of the text's end."""
-    found: dict[int, float] = {}
-    for length, chance in reversed(LOOKUP_CHANCES.items()):
-        place = text.rfind(text[-length:], 0, len(text) - 1)
-        if place < 0:
+    """The odds of each token that followed one of the latest earlier matches of the text's end."""
+    odds: dict[int, float] = {}
+    place = len(text) - 1
+    for _ in range(MOST_MATCHES):
+        if (place := text.rfind(text[-1], 0, place)) < 0:
             break
-        found = {ord(text[place + length]): chance}
-    return found
+        length, longest = 1, min(LONGEST_MATCH, place + 1)
+        while length < longest and text[place - length] == text[-1 - length]:
+            length += 1
+        token = ord(text[place + 1])
+        odds[token] = odds.get(token, 0.0) + MATCH_ODDS[length]
+    return odds
 
 
-def grow(last: int, text: str | None, guesses: Guesses, noisy: int, rows: int, left: int) -> Tree:
+def chances_after(last: int, text: str | None, guess: dict[int, float]) -> dict[int, float]:
+    """What may follow `last`, by the drafter's guess and by lookup together."""
+    weights = guess | {last: guess[last] * REPEAT} if last in guess else dict(guess)
+    for token, odds in (look_up(text) if text else {}).items():
+        own = OWN_SHARE if guess else 1.0
+        weights[token] = weights.get(token, 0.0) * (1 + AGREEMENT * odds) + own * odds
+    total = sum(weights.values()) + max(1 - sum(guess.values()), 1e-3)
+    return {token: weight / total for token, weight in weights.items()}
+
+
+def noisy_worths(confidence: float, count: int) -> list[float]:
+    """What each further noisy row adds to the next round, given the usual chance of a top guess."""
+    return [1.6 * confidence ** (1 + 2 * depth) for depth in range(count)]
+
+
+def grow(
+    last: int, text: str | None, guesses: Guesses, noisy: list[float], rows: int, left: int
+) -> Tree:
     """The most valuable tree of at most `rows` rows.
 
     Args:
         last: The sequence's last token.
         text: The whole sequence, `spelled`; None for no lookup.
         guesses: At the tokens after `last`.
-        noisy: The most noisy rows behind one clean row.
+        noisy: The worth of each noisy row that may stand behind one clean row.
         rows: The budget.
         left: The tokens that the response may still take. No row reaches beyond them.
     """
@@ -75,19 +100,16 @@ def grow(last: int, text: str | None, guesses: Guesses, noisy: int, rows: int, l
     drafts: list[tuple[float, int, int]] = []
 
     def offer(row: int) -> None:
-        depth, before = len(tree.paths[row]), texts[row]
-        chances = dict(guesses[depth - 1]) if depth <= len(guesses) else {}
-        for token, chance in (look_up(before) if before else {}).items():
-            chances = {other: p * (1 - chance) for other, p in chances.items()} | {
-                token: chance + (1 - chance) * chances.get(token, 0.0)
-            }
-        for token, chance in chances.items() if depth < left else ():
-            heapq.heappush(drafts, (-reached[row] * chance, row, token))
+        depth = len(tree.paths[row])
+        if depth < left:
+            guess = guesses[depth - 1] if depth <= len(guesses) else {}
+            for token, chance in chances_after(tree.tokens[row], texts[row], guess).items():
+                heapq.heappush(drafts, (-reached[row] * chance, row, token))
 
     def noisy_worth(row: int) -> float:
         count = tree.noisy.get(row, 0)
-        useful = count < min(noisy, left - len(tree.paths[row]) - 1)
-        return ending[row] * NOISY_WORTH * NOISY_DECAY**count * useful
+        useful = count < min(len(noisy), left - len(tree.paths[row]) - 1)
+        return ending[row] * noisy[count] if useful else 0.0
 
     offer(0)
     for _ in range(rows - 1):

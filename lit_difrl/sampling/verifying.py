@@ -16,12 +16,12 @@ from torch import Tensor
 
 from lit_difrl import draws
 from lit_difrl.sampling.decoder import by_decoding, require_finite
-from lit_difrl.sampling.drafts import Guesses, Tree, grow, spelled
+from lit_difrl.sampling.drafts import Guesses, Tree, grow, noisy_worths, spelled
 from lit_difrl.sampling.sequence import Sequence
 from lit_difrl.sampling.step import Rows, Step
 from lit_difrl.sampling.unmasking import draw, likeliest
 
-GUESSES_PER_DEPTH = 4
+GUESSES_PER_DEPTH = 12
 
 
 @dataclass
@@ -32,6 +32,12 @@ class _Slot:
     """For lookup."""
     noisy: int
     guesses: Guesses = field(default_factory=list)
+    confidence: float = 0.4
+    """A running mean of the chance that the drafter gives its first guess."""
+
+    def expect(self, guesses: Guesses) -> None:
+        self.guesses = guesses
+        self.confidence += (max(guesses[0].values()) - self.confidence) / 8
 
 
 class Verifier:
@@ -78,7 +84,7 @@ class Verifier:
             state.guesses = []
             for anchor, count in tree.noisy.items():
                 if anchor == last:
-                    state.guesses = guesses[noisy_row : noisy_row + count]
+                    state.expect(guesses[noisy_row : noisy_row + count])
                 noisy_row += count
             added[slot], row = len(new), row + len(tree.tokens)
         if moves:  # accepted drafts go to their own places; all else there will be overwritten
@@ -96,7 +102,8 @@ class Verifier:
         if rows == 1:
             return Tree([last])
         left = request.limit - len(sequence.token_ids)
-        return grow(last, state.text, state.guesses, state.noisy, rows, left)
+        noisy = noisy_worths(state.confidence, state.noisy)
+        return grow(last, state.text, state.guesses, noisy, rows, left)
 
     def _forward(self, trees: dict[int, Tree], active: dict[int, Sequence]) -> Tensor:
         """The hidden states of every tree's clean rows, and then of every tree's noisy rows."""

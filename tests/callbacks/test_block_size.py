@@ -10,6 +10,7 @@ from lit_difrl.callbacks import Evaluation, Schedules, StepCallback
 from lit_difrl.errors import Interrupted, UserError
 from lit_difrl.objectives import DPO
 from lit_difrl.policy import Lora, PolicyConfig
+from lit_difrl.report.files import best_point
 from lit_difrl.runs.trained import load_trained
 from lit_difrl.sampling import Decoding
 from lit_difrl.schedules import Ramp
@@ -106,11 +107,11 @@ class InterruptStep3(StepCallback):
             raise Interrupted
 
 
-def run_with(callback, tmp_path, ramp, interval):
+def run_with(callback, tmp_path, ramp, interval, *options):
     callbacks = [{"class_path": f"{__name__}.{callback.__name__}"}]
     settings = {"schedules.block_size": asdict(ramp), "trainer.val_check_interval": interval}
     run = runs.Run(tmp_path, settings | {"trainer.callbacks": callbacks})
-    run.fit()
+    run.fit(*options)
     return run
 
 
@@ -118,6 +119,16 @@ def test_best_is_the_best_at_the_latest_size(tmp_path):
     run = run_with(Worsening, tmp_path, Ramp(1, 2, hold_steps=2, ramp_steps=1), interval=1)
     best = json.loads((run.folder / "best/best.json").read_text())
     assert (best["step"], best["block_size"]) == (3, 2)
+
+
+def test_patience_starts_anew_at_each_size(tmp_path):
+    run = run_with(Worsening, tmp_path, Ramp(1, 4), 1, "--stopping.patience", 2)
+    assert list(run.column("train/loss")) == [1, 2, 3, 4]
+
+
+def test_the_reported_best_is_at_the_latest_size(tmp_path):
+    (tmp_path / "metrics.csv").write_text("step,schedule/block_size\n0,\n1,1\n2,2\n3,2\n")
+    assert best_point([(0, 0.9), (1, 0.8), (2, 0.5), (3, 0.4)], "max", tmp_path) == (2, 0.5)
 
 
 def test_an_interrupted_run_saves_the_size_of_its_last_whole_step(tmp_path):

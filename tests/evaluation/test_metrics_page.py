@@ -8,12 +8,14 @@ from lit_difrl.data.source import Stage
 from lit_difrl.objectives import (
     DPO,
     Distill,
+    Draft,
     PolicyGradient,
     ProcessReward,
     SelfImitation,
     ValueModel,
     WeightedSum,
 )
+from lit_difrl.policy import Drafter, PolicyConfig
 from lit_difrl.schedules import Ramp
 from tests.evaluation.helpers import SAMPLED
 
@@ -50,8 +52,10 @@ def test_the_page_and_real_runs_have_the_same_metrics(lab):
     }
     logged = set()
     terms = {"distill": Distill(), "rl": rl, "imitation": SelfImitation()}
-    for objective in (WeightedSum(terms), DPO()):
+    drafted = {"policy": PolicyConfig(str(lab.model), drafter=Drafter(rank=2))}
+    for objective, more in (WeightedSum(terms), {}), (DPO(), {}), (Draft(), drafted):
         model = {"objective": objective, "samples_per_prompt": 2, "evaluation": {"s": SAMPLED}}
+        model |= more
         callbacks = Schedules(Ramp(4, 8)), Cost(), Evaluation(before_training=False)
         logged |= lab.fit(*callbacks, model=model, data=data).logged.keys()
 

@@ -8,7 +8,7 @@ import torch
 
 from lit_difrl.errors import UserError
 from lit_difrl.sampling import Decoding, Engine, EngineConfig, Request, engine
-from lit_difrl.sampling.drafts import grow, look_up, spelled
+from lit_difrl.sampling.drafts import chances_after, grow, look_up, spelled
 from lit_difrl.sampling.verifying import Verifier
 from tests.sampling.helpers import cache_gb, forward_sizes, load, random_requests
 from tests.sampling.plain import assert_same_text, plain_sample
@@ -177,17 +177,24 @@ def test_drafting_that_cannot_work_is_refused(folders, drafted, model, settings,
         Engine(policy).generate(random_requests([3]), Decoding(4, **settings))
 
 
-def test_lookup_continues_the_latest_of_the_longest_matches():
-    assert list(look_up(spelled([1, 2, 3, 1, 2, 4, 9, 2, 5, 1, 2]))) == [4]
+def test_lookup_favours_long_matches_and_frequent_followers():
+    odds = look_up(spelled([1, 2, 4, 9, 2, 5, 8, 2, 6, 7, 2, 6, 1, 2]))
+    assert odds[4] > odds[6] == 2 * odds[5] > 0 and len(odds) == 3
     assert list(look_up(spelled([55_296, 7, 55_296]))) == [7]
     assert look_up(spelled([1, 2, 3])) == look_up(spelled([1])) == {}
 
 
+def test_a_guess_gains_from_a_match_and_loses_if_it_repeats_the_last_token():
+    chances = chances_after(2, spelled([2, 4, 1, 2]), {2: 0.3, 3: 0.3, 4: 0.3})
+    assert chances[4] > chances[3] > chances[2] and sum(chances.values()) < 1
+    assert chances_after(2, None, {3: 0.5, 4: 0.25}) == {3: 0.5, 4: 0.25}
+
+
 def test_rows_go_to_the_likeliest_branches():
     guesses = [{1: 0.9, 2: 0.05}, {3: 0.8, 4: 0.01}]
-    tree = grow(0, None, guesses, noisy=2, rows=4, left=99)
+    tree = grow(0, None, guesses, noisy=[0.5, 0.25], rows=4, left=99)
     assert (tree.tokens, tree.paths[-1], tree.noisy) == ([0, 1, 3], [0, 1, 2], {2: 1})
-    assert grow(0, None, guesses, noisy=2, rows=64, left=2).tokens == [0, 1, 2]
+    assert grow(0, None, guesses, noisy=[0.5, 0.25], rows=64, left=2).tokens == [0, 1, 2]
 
 
 def test_requests_come_and_go_with_their_own_decodings(folders):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from lit_difrl.training import shards
-from tests.runs import assert_same_run, lit_difrl, write_rows
+from tests.runs import DRAFTING, assert_same_run, lit_difrl, write_rows
 from tests.scale.commands import DDP, LAST, QUICK, RanksRun, fault, outputs, zero
 from tests.scale.training import distance
 
@@ -46,8 +46,9 @@ def contents(folder):
         (zero(3), RL),
         (zero(2, offload_optimizer=True), {"trainer.precision": "bf16-mixed"}),
         (DDP, RL | {"model.policy.lora": {"rank": 2}}),
+        (zero(3), DRAFTING),
     ],
-    ids=["zero3-rl", "zero2-offload-bf16", "ddp-lora-rl"],
+    ids=["zero3-rl", "zero2-offload-bf16", "ddp-lora-rl", "zero3-drafter"],
 )
 def test_a_run_that_one_rank_stops_resumes_bit_for_bit(tmp_path, strategy, settings):
     """The signal comes in step 4, in the second epoch and after the reference's refresh."""

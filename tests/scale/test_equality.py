@@ -11,13 +11,14 @@ from lit_difrl.objectives import (
     IPO,
     SFT,
     Distill,
+    Draft,
     PolicyGradient,
     ProcessReward,
     SelfImitation,
     ValueModel,
     WeightedSum,
 )
-from lit_difrl.policy.config import Lora
+from lit_difrl.policy.config import Drafter, Lora
 from tests.scale.cluster import on_ranks
 from tests.scale.training import assert_same_run, build, train
 
@@ -56,6 +57,7 @@ CASES = {
     ),
     "lora-distill": lambda: (Distill(), LORA),
     "lora-dpo": lambda: (DPO(), LORA),
+    "draft": lambda: (Draft(), {"drafter": Drafter(rank=2)}),
 }
 
 
@@ -103,6 +105,8 @@ def test_uneven_lengths_and_an_empty_rank(inputs, case, where):
         ("sum-with-judge", "zero2"),
         ("lora-distill", "ddp"),
         ("lora-dpo", "zero3"),
+        ("draft", "ddp"),
+        ("draft", "zero3"),
     ],
 )
 def test_every_objective(inputs, case, where):

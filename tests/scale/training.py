@@ -120,7 +120,9 @@ def whole_weights(module):
         return {name: weight.detach().float().clone() for name, weight in parameters.items()}
 
 
-def build(inputs, objective, *, lora=None, lr=1e-3, prompts=3, grader="checksum", **settings):
+def build(
+    inputs, objective, *, lora=None, drafter=None, lr=1e-3, prompts=3, grader="checksum", **settings
+):
     seed_everything(0, verbose=False)
     defaults = {
         "rollout": Decoding(12, stop=STOPS),
@@ -128,7 +130,9 @@ def build(inputs, objective, *, lora=None, lr=1e-3, prompts=3, grader="checksum"
         "update": UpdateConfig(sequences=2, micro_batch_tokens=64),
         "optimizer": partial(torch.optim.AdamW, lr=lr, eps=1e-4, weight_decay=0.0),
     }
-    policy = PolicyConfig(str(inputs / "model"), lora=lora, gradient_checkpointing=True)
+    policy = PolicyConfig(
+        str(inputs / "model"), lora=lora, drafter=drafter, gradient_checkpointing=True
+    )
     rows = partial(Source, str(inputs / "rows.jsonl"), graders=[f"tests.scale.graders.{grader}"])
     data = DataModule([rows()], {"rows": rows(limit=5)}, prompts, grader_workers=1)
     return DiffusionRL(policy, objective, **defaults | settings), data
