@@ -140,7 +140,7 @@ class _Side:
     def warm_up(self, slots: list[int]) -> None:
         """An engine's first call packs its weights and builds its kernels."""
         requests = [self.requests[slot] for slot in slots]
-        short = [replace(r, max_new_tokens=r.limit(_WARM_UP_TOKENS)) for r in requests]
+        short = [replace(r, max_new_tokens=min(r.limit, _WARM_UP_TOKENS)) for r in requests]
         self.engine.generate(short, self.entry.decoding)
 
     def answer(self, slots: list[int]) -> None:

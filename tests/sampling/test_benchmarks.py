@@ -5,9 +5,10 @@ import json
 import pytest
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import gpu, rollout
+from benchmarks import drafting, gpu, rollout
 from benchmarks.shapes import random_policy, random_prompts
 from lit_difrl.sampling import engine, prefill
+from tests.tiny import tiny_drafter
 
 
 def echo(model, tokenizer, prompts, lengths, block_size, active):
@@ -58,6 +59,14 @@ def test_a_comparison_that_cannot_be_made_is_refused(arguments, capsys, more, me
     with pytest.raises(SystemExit):
         rollout.main([*arguments, *more])
     assert message in capsys.readouterr().err
+
+
+def test_the_drafting_benchmark_finds_every_side_equal_to_transformers(folders, tmp_path, capsys):
+    drafter = tiny_drafter(tmp_path, folders["llama"])
+    drafting.main([str(drafter), "--limit", "3", "--tokens", "12", "--peers_every", "2"])
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[3:]]
+    assert [row[1] for row in rows] == ["3 of 3"] * 5 + ["2 of 2"]
+    assert rows[0][2] == rows[4][2] == "1.00"
 
 
 def test_the_gpu_benchmark_runs_on_a_cpu(capsys):
