@@ -57,7 +57,7 @@ def random_policy(
         stop_ids=(),
         context=CONTEXT,
         autoregressive=True,
-        drafter=drafter and DraftNetwork(model, drafter, bytes(16), None),
+        drafter=DraftNetwork(model, drafter, bytes(16), None) if drafter else None,
     )
     return policy.to(device).eval()
 

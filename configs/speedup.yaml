@@ -25,6 +25,6 @@ data:
     everyday: {source: everyday, limit: 8}
   prompts_per_step: 32
 trainer:
-  max_steps: 4
-  val_check_interval: 4
+  max_steps: 7
+  val_check_interval: 7
   callbacks: [{class_path: lit_difrl.callbacks.Comparison}]

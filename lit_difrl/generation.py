@@ -20,6 +20,8 @@ from lit_difrl.types import Row, Trajectory
 
 Prompt = str | Sequence[dict[str, str]]
 """One user turn, or a chat of `{"role": ..., "content": ...}` turns."""
+KEPT_CACHE_BYTES = 2**30
+"""A larger cache is freed when its call ends, since the caller may want that memory next."""
 
 
 @dataclass
@@ -67,7 +69,19 @@ class Generator:
             prompt_ids = encode_prompt(self.policy.tokenizer, row)
             requests.append(Request(prompt_ids, draws.key(seed, index, "generate")))
         with self._turn:
-            return self.engine.generate(requests, Decoding(**decoding), on_round)
+            try:
+                return self.engine.generate(requests, Decoding(**decoding), on_round)
+            finally:
+                if self.engine.held_bytes > KEPT_CACHE_BYTES:
+                    self.engine.release()
+
+    def close(self) -> None:
+        """Free the cache and the packed weights. A later call makes them again."""
+        with self._turn:
+            self.engine.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Generator, (self.engine,)
 
 
 def load(

@@ -93,6 +93,7 @@ def made_tiny(recipes, run):
     if "tracerl" in recipes:
         objective = overlay["model"].setdefault("objective", {"init_args": {}})
         objective["init_args"]["truncated"] = "keep"  # a random model seldom stops
+        objective["init_args"]["accuracy_band"] = [0.1, 0.9]  # six coins often fall five to one
     return overlay
 
 

@@ -47,8 +47,11 @@ def main(argv: list[str]) -> None:
         view = DenoisingView(
             args.prompts, policy.tokenizer.decode, policy.stop_ids, decoding.max_new_tokens
         )
-        # An engine's first call packs its weights, which is loading and not decoding.
-        model.generate(["Hi"] * len(args.prompts), **asdict(decoding) | {"max_new_tokens": 2})
+        # Packing weights, and capturing a GPU's graph for each shape, is loading and not decoding.
+        if policy.device.type == "cuda":
+            generate()
+        else:
+            model.generate("Hi", max_new_tokens=1)
         with Live(view, console=console, transient=True, refresh_per_second=15):
             start = time.perf_counter()
             trajectories = generate(on_round=view.update)

@@ -16,7 +16,6 @@ from lit_difrl.errors import UserError
 
 _CACHE_FROM_BYTES = 4 * 2**20
 _PACKED = (".gz", ".parquet")
-_TASKS = ("everyday", *lookup.GRADERS)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -32,7 +31,7 @@ class Origin:
 
 def locate(source: Source, default_split: str) -> Origin:
     name = source.source
-    if name in _TASKS:
+    if name in lookup.GRADERS or (name == "everyday" and not Path(name).exists()):
         return _open_task(source, source.split or default_split)
     definition = benchmarks.find(name)
     benchmark = benchmarks.read(definition) if definition else source
@@ -140,7 +139,7 @@ def _refuse(source: Source, kind: str, *settings: str) -> None:
 
 def _not_found(name: str) -> str:
     path = Path(name)
-    names = [*benchmarks.names(), *_TASKS]
+    names = [*benchmarks.names(), "everyday", *lookup.GRADERS]
     if name.startswith("samples/") and not path.suffix:
         names = sorted(f"samples/{sample.stem}" for sample in bundled("data").glob("samples/*"))
     elif path.suffix or len(path.parts) > 1:

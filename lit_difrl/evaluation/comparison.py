@@ -109,7 +109,7 @@ def compare(
     slots = _fitting(sides, len(rows))
     batches = [slots[start : start + batch] for start in range(0, len(slots), batch)]
     for side in sides:
-        side.warm_up(batches[0])
+        side.warm_up(batches)
     # By turns, so that a machine that slows down does so for all alike.
     for some, side in track(list(product(batches, sides))):
         side.answer(some)
@@ -137,11 +137,13 @@ class _Side:
             key = draws.key(seed, slot, "generate")
             self.requests.append(Request(prompt_ids, key, row.max_new_tokens))
 
-    def warm_up(self, slots: list[int]) -> None:
-        """An engine's first call packs its weights and builds its kernels."""
-        requests = [self.requests[slot] for slot in slots]
-        short = [replace(r, max_new_tokens=min(r.limit, _WARM_UP_TOKENS)) for r in requests]
-        self.engine.generate(short, self.entry.decoding)
+    def warm_up(self, batches: list[list[int]]) -> None:
+        """A first call builds kernels and packs weights. A GPU captures a graph for every shape."""
+        whole = self.engine.policy.device.type == "cuda"
+        for slots in batches if whole else batches[:1]:
+            requests = [self.requests[slot] for slot in slots]
+            short = [replace(r, max_new_tokens=min(r.limit, _WARM_UP_TOKENS)) for r in requests]
+            self.engine.generate(requests if whole else short, self.entry.decoding)
 
     def answer(self, slots: list[int]) -> None:
         requests, start = [self.requests[slot] for slot in slots], time.perf_counter()

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 _NO_DRAFTING = (("draft", "none"), ("draft_rows", None))
 """Left out of a journal's name, so that one from before these settings is still found."""
+_DRAFT_ROWS = 8
+"""A drafter's score must not depend on its share of the engine's rows, and so on the batch."""
 
 
 @dataclass(frozen=True)
@@ -68,10 +70,14 @@ class _Scoring:
     ) -> None:
         self.module, self.engine, self.sets, self.model = module, engine, sets, model
         self.rows = {eval_set.name: self._choose_rows(eval_set) for eval_set in sets}
+        self.decodings = {
+            name: replace(x, draft_rows=x.draft_rows or _DRAFT_ROWS) if engine.policy.drafter else x
+            for name, x in module.evaluation.items()
+        }
         self.settings = {
             (eval_set.name, name): _settings(decoding, eval_set, engine.policy)
             for eval_set in sets
-            for name, decoding in module.evaluation.items()
+            for name, decoding in self.decodings.items()
         }
         self.finished: dict[Place, Finished] = {}
         self.journal = module.evaluation_options.journal if model == "policy" else None
@@ -85,7 +91,7 @@ class _Scoring:
             self.finished = self.journal.open(engine.policy, decided_by, module.ranks)
 
     def scores(self) -> list[SetScore]:
-        for name, decoding in self.module.evaluation.items():
+        for name, decoding in self.decodings.items():
             self._sample(name, decoding)
         return [self._score(s, name) for s in self.sets for name in self.module.evaluation]
 

@@ -50,12 +50,6 @@ def _attend(
 AttentionInterface.register(IMPLEMENTATION, _attend)
 
 
-def block_causal_spans(length: int, block_size: int, first: int = 0) -> Spans:
-    """The spans of one clean sequence of whole blocks that starts at index `first`."""
-    ends = (np.arange(length) // block_size + 1) * block_size
-    return np.stack([np.zeros_like(ends), ends], axis=-1)[:, None] + first
-
-
 def in_spans(spans: Tensor, keys: Tensor) -> Tensor:
     """Whether `keys` [...] lie in `spans` [..., N, 2], broadcast."""
     keys = keys[..., None]

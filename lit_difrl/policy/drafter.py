@@ -80,7 +80,7 @@ class DraftNetwork:
         if config.bidirectional:
             table = model.get_input_embeddings().weight
             # Summed in fp64, so that the number of threads cannot change the result.
-            mean = sum(rows.double().sum(0) for rows in table.split(4096)) / len(table)
+            mean = torch.stack([x.double().sum(0) for x in table.split(4096)]).sum(0) / len(table)
             masks = mean.to(table).repeat(config.tokens, 1)
             model.draft_masks = nn.Embedding.from_pretrained(masks, freeze=False)
 
@@ -106,7 +106,7 @@ class DraftNetwork:
     def switch(self, depths: Tensor | None) -> None:
         """Adapt the noisy rows until the next call, since a backward pass may run them again."""
         self.gate.noisy = None if depths is None else depths[:, None] > 0
-        # Training runs the noisy rows apart, and saves the time and memory of choosing.
+        # Training runs the noisy rows apart, so nothing needs choosing. Asking would stall a GPU.
         self.gate.everywhere = depths is not None and depths.is_cpu and bool(depths.all())
 
 

@@ -30,6 +30,8 @@ class SavedDrafter:
     source: str
     source_revision: str | None
     source_digest: bytes
+    chat_template: Any
+    """The one that it was trained under."""
 
     @classmethod
     def read(cls, name: str, revision: str | None, entry: Mapping[str, Any]) -> SavedDrafter:
@@ -41,7 +43,8 @@ class SavedDrafter:
                 )
             source = str(entry["source"]), entry["source_revision"]
             digest = bytes.fromhex(entry["source_digest"])
-            return cls(name, revision, Drafter(**entry["drafter"]), *source, digest)
+            config, template = Drafter(**entry["drafter"]), entry["chat_template"]
+            return cls(name, revision, config, *source, digest, template)
         except (KeyError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
             raise UserError(f"Cannot use the drafter's config.json in {name}: {cause}") from error
@@ -64,7 +67,7 @@ class SavedDrafter:
 
 
 def config_entry(
-    config: Drafter, source: str, revision: str | None, digest: bytes
+    config: Drafter, source: str, revision: str | None, digest: bytes, chat_template: Any
 ) -> dict[str, Any]:
     """What `SavedDrafter.read` takes."""
     return {
@@ -73,4 +76,5 @@ def config_entry(
         "source": str(Path(source).resolve()) if Path(source).is_dir() else source,
         "source_revision": revision,
         "source_digest": digest.hex(),
+        "chat_template": chat_template,
     }

@@ -80,7 +80,7 @@ def _save_drafter(
     if folder.expanduser().resolve() == Path(policy.source).resolve():
         raise UserError(f"{folder} holds the drafter's source model. Choose a new folder.")
     source = policy.source, drafter.revision, drafter.source_digest
-    entry = drafter_folder.config_entry(drafter.config, *source)
+    entry = drafter_folder.config_entry(drafter.config, *source, policy.tokenizer.chat_template)
     files = {"config.json": _as_json({FORMAT_KEY: entry}), "README.md": drafter_card(policy)}
     with _replacing(folder) as draft:
         own = {name: tensors[name].contiguous() for name in drafter.parameters()}

@@ -37,6 +37,8 @@ def load_tokenizer(info: ModelInfo, chat_template: str | None) -> Any:
 
     if chat_template is not None:
         tokenizer.chat_template = chat_template
+    elif info.drafter:
+        tokenizer.chat_template = info.drafter.chat_template
     elif not tokenizer.chat_template:
         warnings.warn(
             f"{info.name} has no chat template, so each turn is followed by a blank line and "

@@ -10,7 +10,6 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
 from lit_difrl.report.text import printable
-from lit_difrl.types import Trajectory
 
 MASK = "░"
 _STYLES = {"masked": "dim", "new": "bold reverse cyan", "old": ""}
@@ -44,7 +43,7 @@ class DenoisingView:
         active, height = sorted(self._last_two.items()), console.height - 2
         shown = active[: max(1, height // _LEAST_LINES)]
         for index, (before, now) in shown:
-            yield _heading(self.prompts[index], one_line=True)
+            yield _heading(self.prompts[index])
             lines = self._response(before, now).wrap(console, options.max_width)
             yield from list(lines)[-max(1, height // len(shown) - 2) :]
             yield Text()
@@ -69,24 +68,6 @@ class DenoisingView:
         return text
 
 
-def print_responses(
-    console: Console, prompts: Sequence[str], trajectories: Sequence[Trajectory], seconds: float
-) -> None:
-    """The finished responses under their prompts, then how fast they came."""
-    for prompt, trajectory in zip(prompts, trajectories, strict=True):
-        console.print(_heading(prompt), soft_wrap=True)
-        console.print(Text(printable(trajectory.text)), soft_wrap=True)
-        if trajectory.truncated:
-            console.print(Text("(cut off by --max_new_tokens)", "yellow"))
-        console.print()
-    tokens = sum(trajectory.length for trajectory in trajectories)
-    rounds = sum(trajectory.round_count for trajectory in trajectories)
-    speed = f"{tokens / rounds:.2f} tokens a round, {tokens / seconds:.1f} tokens/s"
-    console.print(Text(f"{tokens} tokens in {rounds} rounds: {speed}", "dim"))
-
-
-def _heading(prompt: str, one_line: bool = False) -> Text:
-    if one_line:
-        line = " ".join(printable(prompt).split())
-        return Text(f"> {line}", "bold", no_wrap=True, overflow="ellipsis")
-    return Text(f"> {printable(prompt)}", "bold")
+def _heading(prompt: str) -> Text:
+    line = " ".join(printable(prompt).split())
+    return Text(f"> {line}", "bold", no_wrap=True, overflow="ellipsis")

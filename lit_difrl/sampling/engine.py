@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import count
+from typing import Any
 
 import psutil
 import torch
@@ -17,7 +18,7 @@ from lit_difrl.memory import is_out_of_memory, release_memory
 from lit_difrl.policy import Policy
 from lit_difrl.sampling.cache import PagedCache, head_shape
 from lit_difrl.sampling.config import MOST_DRAFT_ROWS, Decoding, EngineConfig
-from lit_difrl.sampling.fused import FusedModel, can_fuse
+from lit_difrl.sampling.fused import FusedModel, can_fuse, fingerprint
 from lit_difrl.sampling.scheduler import Scheduler
 from lit_difrl.sampling.sequence import Request, Sequence, whole_blocks
 from lit_difrl.sampling.step import CapturedStep, Step
@@ -61,8 +62,18 @@ class Engine:
         self._finished: dict[int, Trajectory] = {}
         self._scheduler: Scheduler | None = None
         self._fused: FusedModel | None = None
-        self._weights: list[tuple[int, int]] = []
+        self._fingerprint: list[Any] = []
         self._shrink, self._has_grown = 1, False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy starts idle: kernels' pointers and graphs cannot travel."""
+        return Engine, (self.policy, self.config, self.poll, self.page_tokens, self.static_shapes)
+
+    @property
+    def held_bytes(self) -> int:
+        """The size of the cache."""
+        pools = self._scheduler.cache.layers if self._scheduler else []
+        return sum(keys.nbytes + values.nbytes for keys, values in pools)
 
     @property
     def busy(self) -> bool:
@@ -80,6 +91,8 @@ class Engine:
         if not self.busy:
             self._follow_weights()
             self._shrink = 1
+            if self._scheduler is None:
+                vars(self).pop("_free_bytes", None)
         decoding = request.decoding
         rows = size = decoding.block_size or self.policy.block_size
         if decoding.drafts_from(self.policy.drafter is not None) != "none":
@@ -121,7 +134,7 @@ class Engine:
     def close(self) -> None:
         """Hand back the packed weights too. They are made again if more requests come."""
         self.release()
-        self._fused, self._weights = None, []
+        self._fused, self._fingerprint = None, []
 
     def generate(
         self, requests: list[Request], decoding: Decoding, on_round: Observer | None = None
@@ -172,7 +185,11 @@ class Engine:
         release_memory()
 
     def _round(self, on_round: Observer | None) -> None:
-        with torch.no_grad(), torch.autocast(self.policy.device.type, enabled=False):
+        with (
+            torch.inference_mode(False),  # or the cache could not be written outside it later
+            torch.no_grad(),
+            torch.autocast(self.policy.device.type, enabled=False),
+        ):
             scheduler = self._make_room()
             scheduler.admit()
             decoder, active = scheduler.decoder, scheduler.active
@@ -208,16 +225,11 @@ class Engine:
             )
 
     def _follow_weights(self) -> None:
-        """Start afresh if any weight has been written to, moved or replaced."""
-        weights = [
-            (weight.data_ptr(), 0 if weight.is_inference() else weight._version)
-            for weight in self.policy.parameters()
-        ]
-        if weights != self._weights:
-            self._scheduler = self._fused = None
-            vars(self).pop("_free_bytes", None)
+        """Start afresh if the model has changed."""
+        if (now := fingerprint(self.policy)) != self._fingerprint:
+            self.close()
             self._fused = FusedModel(self.policy) if can_fuse(self.policy) else None
-            self._weights = weights
+            self._fingerprint = now
 
     @property
     def _draft_rows(self) -> int:

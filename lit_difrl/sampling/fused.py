@@ -52,6 +52,17 @@ def _is_stock(part: nn.Module) -> bool:
     return known and not ("forward" in vars(part) or part._forward_hooks or part._forward_pre_hooks)
 
 
+def fingerprint(policy: Policy) -> list[Any]:
+    """Changes when a weight is written to, moved or replaced, or a module gains a hook."""
+    weights = [weight.detach() for weight in policy.parameters()]
+    return [
+        [(x.data_ptr(), 0 if x.is_inference() else x._version) for x in weights],
+        # A write through `.data` leaves the version as it was. A GPU has no copy to go stale.
+        [x.flatten()[:8].tolist() for x in weights if x.is_cpu],
+        all(map(_is_stock, policy.model.model.modules())),
+    ]
+
+
 def can_fuse(policy: Policy) -> bool:
     """Whether the model is as transformers made it, and this machine can run the kernels on it."""
     _, size = head_shape(policy.model.config)
@@ -78,7 +89,10 @@ class FusedModel:
         self.panels: list[Tensor] = []
         layers = [self._layer(layer) for layer in self.backbone.layers]
         self.layers = (_Layer * len(layers))(*layers)
-        self.head = self._pack(policy.head.weight)
+        head = policy.head.weight.detach().clone()
+        # The mask's logit is never used, and its new row alone would keep a head from fitting bf16.
+        head[policy.mask_id : policy.mask_id + 1] = 0
+        self.head = self._pack(head)
         self.free_rows = self._call("tile_rows") * (1 if self.head.in_bf16 else 2)
         """So many rows take about as long to multiply as the weights take to arrive."""
 

@@ -186,7 +186,11 @@ class CompiledStep(Step):
 
     def body(self, *inputs: Tensor) -> Tensor:  # type: ignore[override]
         layers = enumerate(self.policy.model.model.layers)
-        with _forwards_replaced({x: partial(_run_compiled, self.policy, i) for i, x in layers}):
+        with (
+            # Each dtype compiles variants for one block and for many, with noisy rows and without.
+            torch._dynamo.config.patch(recompile_limit=32),
+            _forwards_replaced({x: partial(_run_compiled, self.policy, i) for i, x in layers}),
+        ):
             return super().body(*inputs)
 
 

@@ -151,7 +151,8 @@ def _check_policy(module: DiffusionRL, state: dict[str, Any], path: object) -> N
     if _shapes(module, "policy") != state["shapes"]["policy"]:
         raise UserError(
             f"The weights in {path} do not fit model.policy. It was saved with name "
-            f"{saved['name']} and lora {saved['lora'] or 'null'}: use the run's own config.yaml."
+            f"{saved['name']}, drafter {saved.get('drafter') or 'null'} and lora "
+            f"{saved['lora'] or 'null'}: use the run's own config.yaml."
         )
 
 

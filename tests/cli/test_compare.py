@@ -145,7 +145,7 @@ def test_the_default_prompts_are_everydays_and_a_terminal_keeps_only_the_table()
         ("empty-teacher --max_new_tokens 5000", "context of 2048"),
         ("empty-student --steps_per_block 5", "block size (4)"),
         ("empty-teacher --draft model", "drafter"),
-        ("empty-student --draft lookup", "block-diffusion"),
+        ("empty-student --draft lookup", "decoded by block diffusion"),
         ("empty-teacher --limit 0 --batch 0", "--limit must be at least 1; --batch must"),
         ("empty-teacher --device gpu", "'gpu' is not available"),
         ("empty-teacher ./nowhere", "nowhere"),

@@ -7,6 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from lit_difrl import Drafter, PolicyConfig, save_policy
+from lit_difrl.policy import load_policy
 from tests.runs import DRAFTING, Run, assert_same_run, lit_difrl
 from tests.tiny import tiny_drafter, tiny_model
 
@@ -34,7 +36,7 @@ def test_the_folder_holds_the_drafter_alone_and_answers_as_its_source(run):
     assert all("draft_" in name for name in run.weights())
     assert str(run.model) in (run.folder / "final/config.json").read_text()
     plain = answer(run.model)
-    assert plain["forwards"] == plain["tokens"]
+    assert plain["forwards"] == len(plain["token_ids"])
     for draft in ("none", "model", "lookup", "both"):
         assert answer(run.folder / "final", "--draft", draft)["text"] == plain["text"]
 
@@ -43,6 +45,21 @@ def test_the_best_is_the_one_with_most_tokens_a_forward(run):
     scores = run.column("eval/tokens_per_forward")
     best = json.loads((run.folder / "best/best.json").read_text())["step"]
     assert list(scores) == [0, 2, 4] and scores[best] == max(scores.values())
+
+
+def test_its_score_does_not_depend_on_the_batch(run, tmp_path):
+    elsewhere = "--trainer.default_root_dir", tmp_path
+    run.fit(*elsewhere, "--model.engine.max_active", 1, "--model.engine.draft_rows", 1)
+    name = "eval/tokens_per_forward"
+    assert run.column(name, tmp_path) == run.column(name)
+    assert max(run.column(name).values()) > 1
+
+
+def test_the_folder_keeps_the_chat_template(run, tmp_path):
+    template = "Q: {{ messages[-1].content }} A:"
+    config = PolicyConfig(str(run.model), chat_template=template, drafter=Drafter(rank=2))
+    save_policy(load_policy(config), tmp_path)
+    assert load_policy(PolicyConfig(str(tmp_path))).tokenizer.chat_template == template
 
 
 def test_it_resumes_bit_for_bit(run, tmp_path):

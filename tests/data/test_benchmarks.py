@@ -164,3 +164,10 @@ def test_a_built_in_task_refuses_what_it_does_not_have(name):
     assert f"{name} has the splits train and test, not 'dev'" in refusal(name, split="dev")
     assert "so it takes no path" in refusal(name, path="rows.jsonl")
     assert f"Did you mean {name}?" in refusal(name + "s")
+
+
+def test_a_folder_of_the_users_own_comes_before_everyday(tmp_path, monkeypatch):
+    (tmp_path / "everyday").mkdir()
+    (tmp_path / "everyday/train.jsonl").write_text('{"question": "Mine?"}\n')
+    monkeypatch.chdir(tmp_path)
+    assert [prompt(row) for row in load_rows(Source("everyday"), "train")] == ["Mine?"]

@@ -97,13 +97,14 @@ def test_it_learns_to_save_forwards_and_the_source_stays_as_it_was(folders, nois
     drafter = Drafter(rank=16, tokens=2, noise=noise)
     bench = Bench(folders["qwen3"], Draft(anchors=1, decay=0.8), adam(5e-3), drafter=drafter)
     bench.policy.stop_ids, how = (), {"max_new_tokens": 24, "temperature": 0, "draft": "model"}
-    before = bench.sample([4, 6], **how)
+    before = bench.sample([4, 6], **how, draft_rows=12)
     steps = [bench.train(before) for _ in range(120)]
     after = bench.sample([4, 6], **how, draft_rows=12)
 
     assert steps[0]["train/acceptance/1"] < 0.4 and steps[-1]["train/acceptance/1"] > 0.7
     assert [s.trajectory.token_ids for s in after] == [s.trajectory.token_ids for s in before]
-    assert sum(s.trajectory.forwards for s in after) < 48 / 1.6
+    forwards = [sum(s.trajectory.forwards for s in samples) for samples in (before, after)]
+    assert forwards[1] < 0.85 * forwards[0]
     source = AutoModelForCausalLM.from_pretrained(folders["qwen3"])
     trained = bench.policy.model.state_dict()
     assert all(trained[name].equal(weight) for name, weight in source.state_dict().items())

@@ -5,7 +5,8 @@ import json
 import torch
 
 from lit_difrl.policy import PolicyConfig, load_policy
-from lit_difrl.policy.attention import TiledAttention, block_causal_spans
+from lit_difrl.policy.attention import TiledAttention
+from tests.spans import block_causal_spans
 
 IDS = [5, 77, 259, 13, 258, 200, 259, 9]  # with two masks and a chat marker
 

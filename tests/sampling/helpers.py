@@ -5,9 +5,9 @@ import torch
 
 from lit_difrl import draws
 from lit_difrl.policy import PolicyConfig, load_policy
-from lit_difrl.policy.attention import block_causal_spans
 from lit_difrl.sampling import Request
 from lit_difrl.sampling.step import Step
+from tests.spans import block_causal_spans
 
 
 def load(folder, **settings):

@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
 from lit_difrl.policy import flex
-from lit_difrl.policy.attention import TILE, block_causal_spans
+from lit_difrl.policy.attention import TILE
 from lit_difrl.policy.fast_path import FastPath
 from tests.sampling.helpers import (
     dense_attention,
@@ -17,6 +17,7 @@ from tests.sampling.helpers import (
     random_spans,
     with_gradients,
 )
+from tests.spans import block_causal_spans
 
 CPU = torch.device("cpu")
 ROWS = {

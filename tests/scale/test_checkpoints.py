@@ -62,7 +62,10 @@ def test_a_run_that_one_rank_stops_resumes_bit_for_bit(tmp_path, strategy, setti
     run.fit_on_ranks(*strategy, *LAST)
 
     assert_same_run(run, run.folder, unbroken)
-    assert distance(run.weights(), run.weights(run.model)) > 1e-3
+    if settings is DRAFTING:  # these start at zero
+        assert all(x.any() for name, x in run.weights().items() if name.endswith("draft_up"))
+    else:
+        assert distance(run.weights(), run.weights(run.model)) > 1e-3
     assert [row["step"] for row in run.rows()] == list(range(7))
     assert run.checkpoints() == ["step-000004.ckpt", "step-000006.ckpt"]
 

@@ -19,8 +19,9 @@ from lit_difrl.objectives import (
     WeightedSum,
 )
 from lit_difrl.policy.config import Drafter, Lora
+from lit_difrl.sampling import Decoding
 from tests.scale.cluster import on_ranks
-from tests.scale.training import assert_same_run, build, train
+from tests.scale.training import STOPS, assert_same_run, build, train
 
 
 def judge(row, prefix):
@@ -57,7 +58,11 @@ CASES = {
     ),
     "lora-distill": lambda: (Distill(), LORA),
     "lora-dpo": lambda: (DPO(), LORA),
-    "draft": lambda: (Draft(), {"drafter": Drafter(rank=2)}),
+    # With its own rows, a response's rounds do not depend on the rank's batch.
+    "draft": lambda: (
+        Draft(),
+        {"drafter": Drafter(rank=2), "rollout": Decoding(12, stop=STOPS, draft_rows=4)},
+    ),
 }
 
 

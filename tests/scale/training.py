@@ -100,7 +100,7 @@ class Recorder(StepCallback):
 
     def on_evaluation_end(self, trainer, module, result):
         samples = [describe(sample) for score in result.scores for sample in score.samples]
-        self.record.evaluations.append((result.metrics, samples))
+        self.record.evaluations.append((untimed(result.metrics), samples))
 
     def on_train_end(self, trainer, module):
         self.record.weights = whole_weights(module)
@@ -111,7 +111,7 @@ def describe(sample):
 
 
 def untimed(metrics):
-    return {name: value for name, value in metrics.items() if not name.startswith("time/")}
+    return {k: v for k, v in metrics.items() if not (k.startswith("time/") or "second" in k)}
 
 
 def whole_weights(module):

@@ -118,6 +118,7 @@ def attend(
     ends: Tensor,
     order: Tensor,
     unseen: Tensor,
+    *,
     scale: float,
 ) -> Tensor:
     """`paged_attention`, for contiguous tensors."""
