@@ -25,6 +25,6 @@ data:
     everyday: {source: everyday, limit: 8}
   prompts_per_step: 32
 trainer:
-  max_steps: 7
-  val_check_interval: 7
+  max_steps: 6
+  val_check_interval: 6
   callbacks: [{class_path: lit_difrl.callbacks.Comparison}]
