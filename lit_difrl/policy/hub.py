@@ -36,7 +36,7 @@ def read_config(name: str, revision: str | None) -> dict[str, Any]:
     """The model's config.json, as it is written."""
     path = _config_in_folder(Path(name)) if Path(name).exists() else _config_on_hub(name, revision)
     try:
-        config = json.loads(path.read_text(encoding="utf-8"))
+        config = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path}: {first_line(error)}") from error
     if not isinstance(config, dict):

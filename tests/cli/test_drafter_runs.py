@@ -62,6 +62,13 @@ def test_the_folder_keeps_the_chat_template(run, tmp_path):
     assert load_policy(PolicyConfig(str(tmp_path))).tokenizer.chat_template == template
 
 
+def test_its_config_may_be_saved_by_a_windows_editor(run, tmp_path):
+    folder = shutil.copytree(run.folder / "final", tmp_path / "edited")
+    config = folder / "config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert answer(folder) == answer(run.folder / "final")
+
+
 def test_it_resumes_bit_for_bit(run, tmp_path):
     elsewhere = "--trainer.default_root_dir", tmp_path
     run.fit(*elsewhere, "--stopping.at_step", 2)
