@@ -27,7 +27,7 @@ commands:
 {os.linesep.join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())}
 
 `lit-difrl COMMAND --help` explains a command's options.
-To try it on a CPU: lit-difrl fit --config quickstart"""
+To try it on a CPU: lit-difrl fit --config speedup"""
 
 
 def main(argv: list[str] | None = None) -> None:
