@@ -110,8 +110,14 @@ def compare(
     batches = [slots[start : start + batch] for start in range(0, len(slots), batch)]
     for side in sides:
         side.warm_up(batches)
-    # By turns, so that a machine that slows down does so for all alike.
-    for some, side in track(list(product(batches, sides))):
+    # By turns, so that a machine that slows down does so for all alike. The first at a batch
+    # tends to be slower, so that place goes round.
+    turns = [
+        (some, sides[(number + place) % len(sides)])
+        for number, some in enumerate(batches)
+        for place in range(len(sides))
+    ]
+    for some, side in track(turns):
         side.answer(some)
     with graders:
         return [side.figures([rows[slot] for slot in slots], sides[0], graders) for side in sides]

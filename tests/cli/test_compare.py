@@ -114,7 +114,13 @@ def test_the_rows_take_turns_a_batch_at_a_time():
 
     entries = plan(["teacher", "student"], {"max_new_tokens": [2]})
     compare(entries, load_rows(Source("prompts.jsonl"))[:], batch=3, track=track)
-    assert turns == [(slots, m) for slots in ([0, 1, 2], [3]) for m in ("teacher", "student")]
+    first, second = [0, 1, 2], [3]
+    assert turns == [
+        (first, "teacher"),
+        (first, "student"),
+        (second, "student"),
+        (second, "teacher"),
+    ]
 
 
 def test_a_prompt_too_long_for_one_model_is_left_out_for_all(root):
