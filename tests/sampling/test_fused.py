@@ -52,7 +52,9 @@ def test_products_of_any_number_of_rows_are_exact_and_alike(policy, monkeypatch,
         policy.bfloat16().float()
     model, hidden = FusedModel(policy), torch.randn(203, 32, generator=torch.Generator())
     whole = model.logits(hidden)
-    torch.testing.assert_close(whole, hidden @ policy.head.weight.T)
+    expected = hidden @ policy.head.weight.T
+    expected[:, policy.mask_id] = 0  # the mask's row is not packed, as the sampler never reads it
+    torch.testing.assert_close(whole, expected)
     assert all(model.logits(hidden[:rows]).equal(whole[:rows]) for rows in (*range(1, 20), 97))
 
 
