@@ -26,12 +26,12 @@ from benchmarks.rollout import Workload
 from benchmarks.shapes import SHAPES, random_policy, random_prompts
 from benchmarks.update import Update, group
 from lit_difrl.errors import UserError
-from lit_difrl.memory import release_memory
 from lit_difrl.objectives import Distill, Objective, PolicyGradient
 from lit_difrl.policy import Policy, PolicyConfig
 from lit_difrl.policy.config import Drafter
 from lit_difrl.policy.flex import FLEX
 from lit_difrl.policy.loading import checkpoint_activations
+from lit_difrl.policy.memory import release_memory
 from lit_difrl.sampling import Decoding, Engine, Request
 from lit_difrl.sampling.kernels import KERNEL
 from lit_difrl.sampling.step import CAPTURE, COMPILE

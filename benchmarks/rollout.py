@@ -35,9 +35,9 @@ import numpy as np
 from benchmarks import measure
 from benchmarks.shapes import random_policy, random_prompts
 from lit_difrl import draws
-from lit_difrl.allocator import reuse_freed_memory
 from lit_difrl.errors import UserError
 from lit_difrl.policy import Policy, PolicyConfig, load_policy
+from lit_difrl.policy.allocator import reuse_freed_memory
 from lit_difrl.sampling import Decoding, Engine, EngineConfig, Request
 from lit_difrl.types import Trajectory
 

@@ -20,11 +20,11 @@ from lightning.pytorch import Trainer
 from benchmarks.measure import hardware, medians, peak_memory, seconds_and_memory
 from benchmarks.padded import PaddedUpdate
 from benchmarks.shapes import random_policy
-from lit_difrl.allocator import reuse_freed_memory
 from lit_difrl.objectives import Distill, Objective, PolicyGradient, Step
 from lit_difrl.policy import Policy, PolicyConfig, load_policy
-from lit_difrl.ranks import Ranks
+from lit_difrl.policy.allocator import reuse_freed_memory
 from lit_difrl.training.backend import Backend
+from lit_difrl.training.ranks import Ranks
 from lit_difrl.training.update import UpdateConfig, Updater
 from lit_difrl.types import Grade, Row, Sample, Trajectory, UpdateResult
 

@@ -7,10 +7,10 @@ if TYPE_CHECKING:
     from lit_difrl.data.datamodule import DataModule
     from lit_difrl.data.source import Source, Stage
     from lit_difrl.errors import UserError
-    from lit_difrl.generation import load
     from lit_difrl.module import DiffusionRL
     from lit_difrl.policy import Drafter, Lora, PolicyConfig, save_policy
     from lit_difrl.sampling import Decoding, EngineConfig
+    from lit_difrl.sampling.generation import load
     from lit_difrl.training.update import UpdateConfig
 
 __all__ = [
@@ -41,7 +41,7 @@ _MODULES = {
     "Stage": ".data.source",
     "UpdateConfig": ".training.update",
     "UserError": ".errors",
-    "load": ".generation",
+    "load": ".sampling.generation",
     "save_policy": ".policy",
 }
 

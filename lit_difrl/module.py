@@ -14,24 +14,24 @@ import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import OptimizerCallable
 
-from lit_difrl import rollout as rollouts
-from lit_difrl.checks import check_settings
 from lit_difrl.data.datamodule import DataModule, EvalSet
 from lit_difrl.evaluation import EvaluationOptions, evaluate
 from lit_difrl.health import rollout_metrics
-from lit_difrl.hooks import call_hook
-from lit_difrl.memory import advising_on_memory
 from lit_difrl.objectives import Distill, Draft, Objective
 from lit_difrl.policy import Policy, PolicyConfig, load_policy
-from lit_difrl.ranks import Ranks
+from lit_difrl.policy.memory import advising_on_memory
 from lit_difrl.sampling import Decoding, Engine, EngineConfig
 from lit_difrl.schedules import Constant, LRSchedule
-from lit_difrl.training import loop
+from lit_difrl.trainer import loop
+from lit_difrl.trainer.checks import check_settings
+from lit_difrl.trainer.loop import call_hook
+from lit_difrl.trainer.watchdog import watch_ranks
+from lit_difrl.training import rollout as rollouts
 from lit_difrl.training.backend import Backend, choose_backend
 from lit_difrl.training.frozen import Frozen
+from lit_difrl.training.ranks import Ranks
 from lit_difrl.training.step import Step
 from lit_difrl.training.update import UpdateConfig, Updater
-from lit_difrl.training.watchdog import watch_ranks
 from lit_difrl.types import Batch
 
 
@@ -95,28 +95,28 @@ class DiffusionRL(LightningModule):
         step, decoding = self.begin_step(batch.step), copy(self.rollout)
         with self.phase("rollout", step):
             samples = rollouts.roll_out(self, batch, step)
-        call_hook(self, "on_rollout_end", samples)
+        call_hook(self.trainer, "on_rollout_end", samples)
 
         with self.phase("grade", step):
             rollouts.grade(self.data, samples, training=True, poll=self.poll)
             samples = self.ranks.concatenate(samples)
-        call_hook(self, "on_grading_end", samples)
+        call_hook(self.trainer, "on_grading_end", samples)
 
         with self.phase("update", step):
             lr = self.backend.set_lr(self.lr_schedule(step.number, self.total_steps))
             for update in self.updater.train(self.objective, samples, step):
-                call_hook(self, "on_update_end", update)
+                call_hook(self.trainer, "on_update_end", update)
 
         loop.finish_step(self.trainer)
         self.record(step.means() | rollout_metrics(samples, decoding) | {"train/lr": lr})
         self.record({"train/epoch": batch.epoch})
         if batch.ends_epoch:
-            call_hook(self, "on_data_epoch_end", batch)
+            call_hook(self.trainer, "on_data_epoch_end", batch)
 
     def validation_step(self, sets: list[EvalSet], batch_index: int) -> None:
         with self.phase("evaluate"):
             result = evaluate(self, sets)
-        call_hook(self, "on_evaluation_end", result)
+        call_hook(self.trainer, "on_evaluation_end", result)
 
     def setup(self, stage: str) -> None:
         # Not in `configure_model`, where ZeRO-3 would shard the frozen models too.

@@ -9,7 +9,7 @@ import pytest
 
 PROGRAM = """
 import psutil
-from lit_difrl.allocator import reuse_freed_memory
+from lit_difrl.policy.allocator import reuse_freed_memory
 
 reuse_freed_memory()
 blocks = [bytearray(2**23) for _ in range(8)]

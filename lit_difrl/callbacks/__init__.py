@@ -12,7 +12,7 @@ _MODULES = {
     "Report": ".report",
     "Samples": ".samples",
     "Schedules": ".schedules",
-    "StepCallback": "lit_difrl.hooks",
+    "StepCallback": ".base",
     "Stopping": ".stopping",
     "TensorBoard": ".trackers",
     "Wandb": ".trackers",

@@ -18,8 +18,9 @@ from lit_difrl.errors import UserError, require
 from lit_difrl.evaluation.result import saved_scores
 from lit_difrl.policy import save_policy
 from lit_difrl.report.files import saved_step
+from lit_difrl.runs import checkpoint_files
 from lit_difrl.runs import folder as folders
-from lit_difrl.training import checkpoint_files, loop, saved_state
+from lit_difrl.trainer import checkpoint_io, loop, saved_state
 from lit_difrl.types import Batch
 
 if TYPE_CHECKING:
@@ -150,7 +151,7 @@ class Checkpoints(Checkpoint):
                     folders.remove(draft)
                     draft.parent.mkdir(parents=True, exist_ok=True)
             with _on_all_ranks(module, path):
-                checkpoint_files.write(trainer, draft)
+                checkpoint_io.write(trainer, draft)
             with _on_all_ranks(module, path):
                 if trainer.is_global_zero:
                     _discard(path)  # a damaged one, which a resume went around

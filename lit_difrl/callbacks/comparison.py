@@ -16,7 +16,7 @@ from lit_difrl.evaluation.comparison_table import save_comparison
 from lit_difrl.report.commands import short_path
 from lit_difrl.report.files import saved_step
 from lit_difrl.runs.folder import FINAL
-from lit_difrl.training.watchdog import asked_to_stop
+from lit_difrl.trainer.watchdog import asked_to_stop
 
 if TYPE_CHECKING:
     from lit_difrl.module import DiffusionRL

@@ -21,7 +21,7 @@ from lit_difrl.report.ending import Ending, print_facts
 from lit_difrl.report.numbers import count, metric, number
 from lit_difrl.report.status import Status, shown_live
 from lit_difrl.sampling import Decoding
-from lit_difrl.training.saved_state import is_resume
+from lit_difrl.trainer.saved_state import is_resume
 from lit_difrl.types import Sample
 
 if TYPE_CHECKING:

@@ -15,7 +15,7 @@ from lit_difrl.report.files import write_whole
 from lit_difrl.runs import folder as folders
 from lit_difrl.runs.lock import RunLock
 from lit_difrl.runs.metrics import MetricsFile
-from lit_difrl.training import saved_state
+from lit_difrl.trainer import saved_state
 
 log = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
 
+from lit_difrl.callbacks.base import StepCallback
 from lit_difrl.errors import require
 from lit_difrl.evaluation.records import json_line, sample_record, score_records
-from lit_difrl.hooks import StepCallback
 from lit_difrl.report.files import SampleKind, samples_path, samples_paths, write_whole
 from lit_difrl.types import Sample
 

@@ -12,11 +12,11 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from lit_difrl.checks import check_settings
 from lit_difrl.errors import UserError, require
 from lit_difrl.policy import inspect_model
 from lit_difrl.schedules import Ramp
-from lit_difrl.training.saved_state import SCHEDULED_BLOCK_SIZE
+from lit_difrl.trainer.checks import check_settings
+from lit_difrl.trainer.saved_state import SCHEDULED_BLOCK_SIZE
 from lit_difrl.types import Batch
 
 _GROUPS = ("objective", "rollout", "update", "engine", "evaluation", "samples_per_prompt")

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 from lightning.pytorch import Callback, Trainer
 
 from lit_difrl.errors import require
-from lit_difrl.runs.signals import Signals
-from lit_difrl.training import saved_state
-from lit_difrl.training.watchdog import asked_to_stop
+from lit_difrl.trainer import saved_state
+from lit_difrl.trainer.signals import Signals
+from lit_difrl.trainer.watchdog import asked_to_stop
 
 if TYPE_CHECKING:
     from lit_difrl.evaluation import EvaluationResult

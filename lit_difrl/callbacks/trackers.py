@@ -16,7 +16,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
 from lit_difrl.errors import UserError
-from lit_difrl.training.saved_state import is_resume
+from lit_difrl.trainer.saved_state import is_resume
 
 
 class Tracker(Callback):

@@ -14,7 +14,6 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_difrl import callbacks
-from lit_difrl.allocator import reuse_freed_memory
 from lit_difrl.cli.blanks import refuse_blanks
 from lit_difrl.cli.config_files import find_configs
 from lit_difrl.cli.overrides import DEFAULT_CLASSES
@@ -22,8 +21,9 @@ from lit_difrl.cli.parser import Parser
 from lit_difrl.data.datamodule import DataModule
 from lit_difrl.errors import UserError, require
 from lit_difrl.module import DiffusionRL
+from lit_difrl.policy.allocator import reuse_freed_memory
+from lit_difrl.trainer.strategy import adopt_lightning_names
 from lit_difrl.training.backend import backend_class
-from lit_difrl.training.strategy import adopt_lightning_names
 
 BEFORE_USERS = ("Wandb", "TensorBoard", "Schedules", "Cost", "Evaluation", "Samples")
 AFTER_USERS = ("Stopping", "Report", "Progress", "Checkpoints")

@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from lit_difrl.bundle import bundled
 from lit_difrl.cli.overrides import Overrides
+from lit_difrl.data.bundle import bundled
 from lit_difrl.errors import UserError
 from lit_difrl.runs.folder import CONFIG, is_run_config
 

@@ -17,8 +17,9 @@ from lit_difrl.module import DiffusionRL
 from lit_difrl.report.commands import short_path
 from lit_difrl.report.ending import print_facts
 from lit_difrl.report.numbers import count
+from lit_difrl.runs import checkpoint_files, shards
 from lit_difrl.runs import folder as folders
-from lit_difrl.training import checkpoint_files, loop, saved_state, shards
+from lit_difrl.trainer import loop, saved_state
 
 ONE_CPU: dict[str, Any] = {
     "accelerator": "cpu",
@@ -73,8 +74,10 @@ class DryRun(Callback):
             checkpoint = shards.read_checkpoint(path, weights=False)
         else:
             checkpoint = checkpoint_files.read(path, lazily=True)
-        state = saved_state.read(checkpoint, path) | {"layout": None}  # the job's ranks are unknown
-        resuming = saved_state.lies_in(path, folder)
+        state = checkpoint_files.own_state(checkpoint, path) | {
+            "layout": None
+        }  # the job's ranks are unknown
+        resuming = checkpoint_files.lies_in(path, folder)
         saved_state.check(module, state, loop.seed(), path, resuming)
         return checkpoint["global_step"]
 

@@ -16,9 +16,9 @@ from lit_difrl.cli.messages import plain_messages
 from lit_difrl.errors import UserError, require
 from lit_difrl.runs import folder as folders
 from lit_difrl.runs.metrics import MetricsFile
-from lit_difrl.runs.signals import requeue
-from lit_difrl.training.saved_state import optimizer_name
-from lit_difrl.training.watchdog import naming_failed_ranks
+from lit_difrl.trainer.saved_state import optimizer_name
+from lit_difrl.trainer.signals import requeue
+from lit_difrl.trainer.watchdog import naming_failed_ranks
 
 log = logging.getLogger(__name__)
 

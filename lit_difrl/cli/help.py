@@ -18,7 +18,7 @@ from lit_difrl.data.source import Source, Stage
 from lit_difrl.policy import Lora
 from lit_difrl.rewards.spec import GraderSpec
 from lit_difrl.sampling import Decoding
-from lit_difrl.training.strategy import ZeRO
+from lit_difrl.trainer.strategy import ZeRO
 
 _UNUSED = "Not used."
 _OWN_WORDS = {

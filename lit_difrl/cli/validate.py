@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from lit_difrl.cli.command import Command
 from lit_difrl.cli.messages import plain_messages
 from lit_difrl.runs.folder import RUNS, find_checkpoint
-from lit_difrl.training.watchdog import naming_failed_ranks
+from lit_difrl.trainer.watchdog import naming_failed_ranks
 
 
 def main(argv: list[str]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from lit_difrl.bundle import bundled
+from lit_difrl.data.bundle import bundled
 from lit_difrl.data.source import Source
 from lit_difrl.errors import UserError
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 
-from lit_difrl.bundle import bundled
 from lit_difrl.data import benchmarks, hub, lookup
+from lit_difrl.data.bundle import bundled
 from lit_difrl.data.files import SUFFIXES, read_file
 from lit_difrl.data.records import Record, find, folded
 from lit_difrl.data.source import Source, overlay

@@ -14,12 +14,12 @@ import torch
 from lit_difrl import draws
 from lit_difrl.data.encoding import encode_prompt
 from lit_difrl.errors import UserError
-from lit_difrl.generation import load
 from lit_difrl.policy import ModelInfo, inspect_model
 from lit_difrl.rewards import GraderPool
 from lit_difrl.rewards.tally import Tally
 from lit_difrl.sampling import Decoding, Engine, EngineConfig, Request
 from lit_difrl.sampling.config import Draft
+from lit_difrl.sampling.generation import load
 from lit_difrl.types import Response, Row, Trajectory
 
 log = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ import torch
 from lit_difrl.errors import UserError
 from lit_difrl.evaluation.records import FORMAT_VERSION, json_line, sample_record
 from lit_difrl.policy import Policy
-from lit_difrl.ranks import Ranks
+from lit_difrl.training.ranks import Ranks
 from lit_difrl.types import Sample, Trajectory
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from torch._dynamo.exc import FailOnRecompileLimitHit
 
-from lit_difrl.memory import is_out_of_memory
+from lit_difrl.policy.memory import is_out_of_memory
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from lit_difrl.errors import UserError
 from lit_difrl.report.commands import command, short_path
 from lit_difrl.report.files import write_whole
-from lit_difrl.training import checkpoint_files, saved_state
+from lit_difrl.runs import checkpoint_files
 
 log = logging.getLogger(__name__)
 
@@ -133,7 +133,7 @@ def require_free(folder: Path, start: Path | None, resuming: bool) -> None:
     shown, elsewhere = short_path(folder), "choose another --trainer.default_root_dir"
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{shown} is a file, so it cannot hold a run: {elsewhere}.")
-    if start and saved_state.lies_in(start, folder):
+    if start and checkpoint_files.lies_in(start, folder):
         last = last_checkpoint(folder, warn=False)
         if not last and not is_run_config(folder / CONFIG):
             raise UserError(f"{short_path(start)} belongs to another run in {shown}: {elsewhere}.")

@@ -7,8 +7,8 @@ from pathlib import Path
 from lit_difrl.errors import UserError
 from lit_difrl.policy import Drafter, Lora, Policy, PolicyConfig, load_policy
 from lit_difrl.policy.loading import require_matching_tensors
+from lit_difrl.runs import checkpoint_files
 from lit_difrl.runs.folder import find_checkpoint
-from lit_difrl.training import checkpoint_files, saved_state
 
 
 def load_trained(source: str, starting_model: str | None = None) -> tuple[Policy, Path]:
@@ -17,7 +17,9 @@ def load_trained(source: str, starting_model: str | None = None) -> tuple[Policy
         return load_policy(PolicyConfig(str(folder))), folder
     path = find_checkpoint(source, Path() if source == "last" else None)
     checkpoint = checkpoint_files.read(path, lazily=True)
-    settings = saved_state.read(checkpoint, path)["policy"] | {"gradient_checkpointing": False}
+    settings = checkpoint_files.own_state(checkpoint, path)["policy"] | {
+        "gradient_checkpointing": False
+    }
     settings["lora"] = settings["lora"] and Lora(**settings["lora"])
     settings["drafter"] = settings.get("drafter") and Drafter(**settings["drafter"])
     if starting_model:

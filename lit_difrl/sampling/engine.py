@@ -14,8 +14,8 @@ import psutil
 import torch
 
 from lit_difrl.errors import UserError
-from lit_difrl.memory import is_out_of_memory, release_memory
 from lit_difrl.policy import Policy
+from lit_difrl.policy.memory import is_out_of_memory, release_memory
 from lit_difrl.sampling.cache import PagedCache, head_shape
 from lit_difrl.sampling.config import MOST_DRAFT_ROWS, Decoding, EngineConfig
 from lit_difrl.sampling.fused import FusedModel, can_fuse, fingerprint

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lit_difrl.errors import UserError
-from lit_difrl.training.strategy import ZeRO
+from lit_difrl.trainer.strategy import ZeRO
 
 _WORKING = "ddp, or the overlay `--config deepspeed_zero2` or `--config deepspeed_zero3`"
 _NEED_WHOLE_TENSORS = (torch.optim.Adafactor, torch.optim.Muon)

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from lit_difrl import draws
 from lit_difrl.policy import Policy
-from lit_difrl.ranks import Ranks
 from lit_difrl.training.backend import Backend
 from lit_difrl.training.example import Example
 from lit_difrl.training.forward import Forward, logprob
 from lit_difrl.training.packing import Grid, Packed, pack
+from lit_difrl.training.ranks import Ranks
 from lit_difrl.training.states import Blocks
 from lit_difrl.types import Sample
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lit_difrl import draws
 from lit_difrl.errors import UserError, require
-from lit_difrl.memory import is_out_of_memory, release_memory
+from lit_difrl.policy.memory import is_out_of_memory, release_memory
 from lit_difrl.training.backend import Backend
 from lit_difrl.training.example import Example
 from lit_difrl.training.loss import micro_batch_loss, probes

@@ -3,8 +3,8 @@ import json
 import pandas
 import pytest
 
-from lit_difrl.bundle import bundled
 from lit_difrl.data import RowFormat
+from lit_difrl.data.bundle import bundled
 from lit_difrl.rewards import GraderSpec
 from tests.data.helpers import load, prompt, refusal, verdicts, write
 

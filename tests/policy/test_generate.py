@@ -10,11 +10,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lit_difrl.cli.generate import main
 from lit_difrl.cli.responses import COLOURS, coloured, print_response, speed_line
 from lit_difrl.errors import UserError
-from lit_difrl.generation import load
 from lit_difrl.policy import save_policy
 from lit_difrl.report.terminal import DenoisingView
 from lit_difrl.report.text import printable
 from lit_difrl.sampling import Decoding
+from lit_difrl.sampling.generation import load
 from lit_difrl.types import Trajectory
 from tests.report.terminal import left_on_screen, received, terminal
 from tests.tiny import FAMILIES, TURN_END, tiny_model, tiny_tokenizer

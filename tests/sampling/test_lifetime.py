@@ -6,7 +6,8 @@ import pickle
 import pytest
 import torch
 
-from lit_difrl import generation, load
+from lit_difrl import load
+from lit_difrl.sampling import generation
 from lit_difrl.sampling.fused import FusedModel
 from tests.tiny import tiny_model
 

@@ -9,9 +9,9 @@ import time
 
 import torch
 
+from lit_difrl.callbacks.base import StepCallback
 from lit_difrl.cli import main
-from lit_difrl.hooks import StepCallback
-from lit_difrl.training import watchdog
+from lit_difrl.trainer import watchdog
 from tests.runs import Run
 from tests.scale.cluster import launch
 from tests.scale.training import SMALL_BUCKETS

@@ -7,8 +7,8 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
+from lit_difrl.trainer.strategy import ZeRO
 from lit_difrl.training.backend import choose_backend
-from lit_difrl.training.strategy import ZeRO
 from tests.scale.cluster import on_ranks
 from tests.scale.training import STAGES
 

@@ -7,7 +7,7 @@ import signal
 import pytest
 import torch
 
-from lit_difrl.training import shards
+from lit_difrl.runs import shards
 from tests.runs import DRAFTING, assert_same_run, lit_difrl, write_rows
 from tests.scale.commands import DDP, LAST, QUICK, RanksRun, fault, outputs, zero
 from tests.scale.training import distance

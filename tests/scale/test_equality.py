@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from lit_difrl.hooks import StepCallback
+from lit_difrl.callbacks.base import StepCallback
 from lit_difrl.objectives import (
     DPO,
     IPO,

@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 
-from lit_difrl.hooks import StepCallback
+from lit_difrl.callbacks.base import StepCallback
 from lit_difrl.objectives import Distill
 from tests.scale.cluster import launch, on_ranks
 from tests.scale.commands import DDP, QUICK, RanksRun, fault, outputs, zero

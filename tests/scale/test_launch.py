@@ -13,7 +13,7 @@ import pytest
 import torch
 from lightning.pytorch import Trainer
 
-from lit_difrl.training.strategy import ZeRO, adopt_lightning_names
+from lit_difrl.trainer.strategy import ZeRO, adopt_lightning_names
 from tests.scale.cluster import LOOPBACK, PATIENCE_SECONDS, free_port, on_ranks
 from tests.scale.commands import LAST, QUICK, RanksRun, fault, outputs
 

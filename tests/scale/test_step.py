@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from lit_difrl.hooks import StepCallback
+from lit_difrl.callbacks.base import StepCallback
 from lit_difrl.objectives import Distill, PolicyGradient, ValueModel
 from lit_difrl.policy import Policy, PolicyConfig, load_policy
 from lit_difrl.sampling.cache import PagedCache

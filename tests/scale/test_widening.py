@@ -7,9 +7,9 @@ import pytest
 from lit_difrl.callbacks import Schedules
 from lit_difrl.objectives import Distill
 from lit_difrl.policy import Lora
+from lit_difrl.runs import checkpoint_files
 from lit_difrl.runs.trained import load_trained
 from lit_difrl.schedules import Ramp
-from lit_difrl.training import checkpoint_files, saved_state
 from tests.evaluation.helpers import SaveAt
 from tests.scale.cluster import on_ranks
 from tests.scale.training import assert_same_run, build, train
@@ -36,5 +36,5 @@ def test_two_ranks_widen(inputs, tmp_path, lora, where):
     for record in on_ranks(run, inputs, lora, where, SaveAt(2, path)):
         assert [step["schedule/block_size"] for step in record.metrics] == [1, 2, 3]
         assert_same_run(record, alone(inputs, lora))
-    assert checkpoint_files.read(path)[saved_state.SCHEDULED_BLOCK_SIZE] == 2
+    assert checkpoint_files.read(path)[checkpoint_files.SCHEDULED_BLOCK_SIZE] == 2
     assert load_trained(str(path))[0].block_size == 2

@@ -7,13 +7,13 @@ from functools import partial
 import torch
 from lightning.pytorch import Trainer, seed_everything
 
+from lit_difrl.callbacks.base import StepCallback
 from lit_difrl.data.datamodule import DataModule
 from lit_difrl.data.source import Source
-from lit_difrl.hooks import StepCallback
 from lit_difrl.module import DiffusionRL
 from lit_difrl.policy import PolicyConfig
 from lit_difrl.sampling import Decoding
-from lit_difrl.training.strategy import ZeRO
+from lit_difrl.trainer.strategy import ZeRO
 from lit_difrl.training.update import UpdateConfig
 from tests.tiny import tiny_model
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from lightning.pytorch import Trainer
 
-from lit_difrl import rollout
 from lit_difrl.policy import PolicyConfig, load_policy
-from lit_difrl.ranks import Ranks
 from lit_difrl.sampling import Decoding, Engine, Request
+from lit_difrl.training import rollout
 from lit_difrl.training.backend import Backend
+from lit_difrl.training.ranks import Ranks
 from lit_difrl.training.step import Step
 from lit_difrl.training.update import UpdateConfig, Updater
 from lit_difrl.types import Grade, Row, Sample, Trajectory

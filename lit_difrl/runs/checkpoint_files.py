@@ -1,4 +1,4 @@
-"""Reads and writes checkpoints of either kind: one file, or a folder of ZeRO's shards."""
+"""Reads checkpoints of either kind: one file, or a folder of ZeRO's shards."""
 
 from __future__ import annotations
 
@@ -9,23 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from lit_difrl.errors import UserError
-from lit_difrl.training import shards
+from lit_difrl.runs import shards
 
-
-class CheckpointReader(TorchCheckpointIO):
-    """Lets any strategy start from either kind."""
-
-    def load_checkpoint(
-        self, path: Any, map_location: Any = None, weights_only: bool | None = None
-    ) -> dict[str, Any]:
-        if "://" in str(path):
-            return super().load_checkpoint(path, weights_only=weights_only)
-        return read(Path(path), weights_only=weights_only)
+KEY = "lit_difrl"
+SCHEDULED_BLOCK_SIZE = "lit_difrl_block_size"
+"""The key of the size that a schedule had reached, which the run's config cannot tell."""
+FORMAT_VERSION = 1
 
 
 def read(path: Path, lazily: bool = False, weights_only: bool | None = None) -> dict[str, Any]:
@@ -42,6 +33,24 @@ def read(path: Path, lazily: bool = False, weights_only: bool | None = None) -> 
         ) from error
     except (RuntimeError, OSError, EOFError, ValueError) as error:
         raise _damaged(path) from error
+
+
+def own_state(checkpoint: Any, path: object) -> dict[str, Any]:
+    """Our part of a checkpoint, if this version can use it."""
+    if not isinstance(checkpoint, dict) or KEY not in checkpoint:
+        raise UserError(f"{path} is not a checkpoint of lit-difrl.")
+    if (version := checkpoint[KEY]["format"]) > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format {version}, and this lit-difrl reads up to {FORMAT_VERSION}. "
+            "Upgrade lit-difrl."
+        )
+    return checkpoint[KEY]
+
+
+def lies_in(path: Path | str, folder: Path | str) -> bool:
+    """Also by way of a link, as when a run's `checkpoints/` is kept on another disk."""
+    parents = [*Path(os.path.abspath(path)).parents, *Path(path).resolve().parents]
+    return Path(folder).resolve() in (parent.resolve() for parent in parents)
 
 
 def require_whole(path: Path) -> None:
@@ -62,26 +71,6 @@ def is_whole(path: Path) -> bool:
     except UserError:
         return False
     return True
-
-
-def write(trainer: Trainer, path: Path) -> None:
-    """Write the run's state through to the disk. All ranks must call this; any may fail alone."""
-    checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-    if isinstance(trainer.strategy, DeepSpeedStrategy):
-        trainer.strategy.save_checkpoint(checkpoint, path)
-        if trainer.local_rank == 0:
-            for shard in path.rglob("*.pt"):
-                with shard.open("rb+") as file:
-                    os.fsync(file.fileno())
-    elif trainer.is_global_zero:
-        # Not through Lightning, which first makes two copies of the file in memory.
-        with path.open("wb") as file:
-            try:
-                torch.save(checkpoint, file)
-            except RuntimeError as error:  # torch hides a full disk behind its own complaint
-                raise error.__context__ or error from None
-            file.flush()
-            os.fsync(file.fileno())
 
 
 def _damaged(path: Path) -> UserError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -15,16 +14,19 @@ from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lit_difrl.errors import UserError
+from lit_difrl.runs.checkpoint_files import (
+    FORMAT_VERSION,
+    KEY,
+    SCHEDULED_BLOCK_SIZE,
+    lies_in,
+    own_state,
+)
 
 if TYPE_CHECKING:
     from lit_difrl.module import DiffusionRL
 
 log = logging.getLogger(__name__)
 
-KEY = "lit_difrl"
-SCHEDULED_BLOCK_SIZE = "lit_difrl_block_size"
-"""The key of the size that a schedule had reached, which the run's config cannot tell."""
-FORMAT_VERSION = 1
 HOW_TO_FORK = "fork the run by adding `--trainer.default_root_dir NEW_FOLDER --ckpt_path CKPT`"
 
 Change = tuple[str, str, str]
@@ -51,7 +53,7 @@ def collect(module: DiffusionRL, seed: int) -> dict[str, Any]:
 def apply(module: DiffusionRL, checkpoint: dict[str, Any], seed: int) -> None:
     """Check that the run can go on from `checkpoint`, and restore it. All ranks must call this."""
     trainer, path = module.trainer, module.trainer.ckpt_path or "The checkpoint"
-    state = read(checkpoint, path)
+    state = own_state(checkpoint, path)
     if trainer.state.fn != TrainerFn.FITTING:
         _check_policy(module, state, path)
         _keep_fitting_weights(module, checkpoint)
@@ -92,18 +94,6 @@ def check(
     return optimizer
 
 
-def read(checkpoint: Any, path: object) -> dict[str, Any]:
-    """Our part of a checkpoint, if this version can use it."""
-    if not isinstance(checkpoint, dict) or KEY not in checkpoint:
-        raise UserError(f"{path} is not a checkpoint of lit-difrl.")
-    if (version := checkpoint[KEY]["format"]) > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format {version}, and this lit-difrl reads up to {FORMAT_VERSION}. "
-            "Upgrade lit-difrl."
-        )
-    return checkpoint[KEY]
-
-
 def layout(trainer: Trainer) -> dict[str, int] | None:
     """How the optimizer's state is sharded. None: it is whole, and any number of ranks loads it."""
     strategy = trainer.strategy
@@ -116,12 +106,6 @@ def layout(trainer: Trainer) -> dict[str, int] | None:
 def is_resume(trainer: Trainer) -> bool:
     """Whether the job goes on from a checkpoint of its own folder. From another's, it is a fork."""
     return trainer.ckpt_path is not None and lies_in(trainer.ckpt_path, trainer.default_root_dir)
-
-
-def lies_in(path: Path | str, folder: Path | str) -> bool:
-    """Also by way of a link, as when a run's `checkpoints/` is kept on another disk."""
-    parents = [*Path(os.path.abspath(path)).parents, *Path(path).resolve().parents]
-    return Path(folder).resolve() in (parent.resolve() for parent in parents)
 
 
 def _policy_identity(module: DiffusionRL) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING
 
 from lit_difrl.objectives.preference import bound_example, lower_bound
-from lit_difrl.rollout import Job, reference
+from lit_difrl.training.rollout import Job, reference
 from lit_difrl.types import Sample
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lightning.pytorch import Callback, Trainer
 
@@ -37,10 +37,3 @@ class StepCallback(Callback):
 
     def on_data_epoch_end(self, trainer: Trainer, module: DiffusionRL, batch: Batch) -> None:
         """The step that finished a pass over the training data is done."""
-
-
-def call_hook(module: DiffusionRL, name: str, argument: Any) -> None:
-    trainer = module.trainer
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if hook := getattr(callback, name, None):
-            hook(trainer, module, argument)

@@ -19,9 +19,9 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lit_difrl.errors import Interrupted, require
-from lit_difrl.hooks import call_hook
-from lit_difrl.training import saved_state
-from lit_difrl.training.checkpoint_files import CheckpointReader
+from lit_difrl.runs import checkpoint_files
+from lit_difrl.trainer import saved_state
+from lit_difrl.trainer.checkpoint_io import CheckpointReader
 
 if TYPE_CHECKING:
     from lit_difrl.module import DiffusionRL
@@ -45,8 +45,15 @@ class _Loop(_FitLoop):
             super().run()
         except Interrupted as cause:
             self.trainer.training = True
-            module: Any = self.trainer.lightning_module
-            call_hook(module.train(), "on_interruption", cause)
+            self.trainer.lightning_module.train()
+            call_hook(self.trainer, "on_interruption", cause)
+
+
+def call_hook(trainer: Trainer, name: str, *arguments: Any) -> None:
+    """Call one of `StepCallback`'s hooks on each callback that has it."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if hook := getattr(callback, name, None):
+            hook(trainer, trainer.lightning_module, *arguments)
 
 
 def seed() -> int:
@@ -139,7 +146,7 @@ def log(trainer: Trainer, metrics: Mapping[str, float]) -> None:
 
 
 def save(module: DiffusionRL, checkpoint: dict[str, Any]) -> None:
-    checkpoint[saved_state.KEY] = saved_state.collect(module, seed())
+    checkpoint[checkpoint_files.KEY] = saved_state.collect(module, seed())
 
 
 def restore(module: DiffusionRL, checkpoint: dict[str, Any]) -> None:

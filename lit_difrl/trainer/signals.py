@@ -13,7 +13,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
-from lit_difrl.training.watchdog import ask_all_to_stop
+from lit_difrl.trainer.watchdog import ask_all_to_stop
 
 log = logging.getLogger(__name__)
 

@@ -12,45 +12,9 @@ import torch
 from torch import Tensor
 
 from lit_difrl.errors import UserError
-from lit_difrl.ranks import Ranks
 
 STATE = "state.pt"
 TAG = "checkpoint"
-
-
-def save(engine: Any, checkpoint: dict[str, Any], folder: Path, ranks: Ranks) -> None:
-    """Write Lightning's `checkpoint` and the shards. A failure on one rank is raised on all."""
-    failures: list[str] = []
-
-    def deferred(write: Any) -> Any:
-        def attempt(*args: Any, **kwargs: Any) -> None:
-            try:
-                write(*args, **kwargs)
-            except (OSError, RuntimeError) as error:  # torch reports a full disk as RuntimeError
-                failures.append(f"rank {ranks.rank}: {error}")
-
-        return attempt
-
-    def agree() -> None:
-        if failed := ranks.concatenate(failures):
-            raise OSError(f"Cannot write {folder} ({failed[0]})")
-
-    deferred((folder / TAG).mkdir)(parents=True, exist_ok=True)
-    agree()
-    # DeepSpeed has barriers between its writes, so a rank that raised would strand the others.
-    writer = engine.checkpoint_engine
-    writer.save = deferred(writer.save)
-    engine._copy_recovery_script = lambda folder: None  # `lit-difrl export` does that job
-    try:
-        engine.save_checkpoint(folder, TAG, save_latest=False)
-    finally:
-        del writer.save
-    agree()
-    if ranks.rank == 0:
-        state = {k: v for k, v in checkpoint.items() if k not in ("state_dict", "optimizer_states")}
-        sizes = {file.name: file.stat().st_size for file in (folder / TAG).iterdir()}
-        deferred(torch.save)(state | {"shards": sizes}, folder / STATE)
-    agree()
 
 
 def read_checkpoint(folder: str | Path, weights: bool = True) -> dict[str, Any]:
