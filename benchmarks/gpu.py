@@ -19,7 +19,6 @@ from functools import partial
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
 
 from benchmarks import measure
 from benchmarks.rollout import Workload
@@ -46,14 +45,7 @@ class MixedUpdate(Update):
 
     def __init__(self, policy: Policy, objective: Objective) -> None:
         self.policy, self.objective = policy.train(), objective
-        trainer = Trainer(
-            accelerator=policy.device.type,
-            devices=1,
-            precision="bf16-mixed",
-            logger=False,
-            enable_checkpointing=False,
-        )
-        self.backend = Backend(trainer)
+        self.backend = Backend(policy.device, torch.bfloat16)
         self.backend.build_optimizer(
             partial(torch.optim.AdamW, lr=1e-6), [{"params": list(policy.parameters())}]
         )

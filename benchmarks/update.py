@@ -15,7 +15,6 @@ from functools import partial
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
 
 from benchmarks.measure import hardware, medians, peak_memory, seconds_and_memory
 from benchmarks.padded import PaddedUpdate
@@ -36,8 +35,7 @@ class Update:
 
     def __init__(self, policy: Policy, objective: Objective) -> None:
         self.policy, self.objective = policy.train(), objective
-        trainer = Trainer(accelerator="cpu", logger=False, enable_checkpointing=False)
-        self.backend = Backend(trainer)
+        self.backend = Backend(policy.device)
         self.backend.build_optimizer(
             partial(torch.optim.SGD, lr=0.0), [{"params": list(policy.parameters())}]
         )

@@ -4,35 +4,43 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy, deepcopy
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import OptimizerCallable
 
+from lit_difrl import draws
 from lit_difrl.data.datamodule import DataModule, EvalSet
-from lit_difrl.evaluation import EvaluationOptions, evaluate
+from lit_difrl.errors import require, require_types
+from lit_difrl.evaluation import EvaluationOptions, EvaluationResult, Evaluator
+from lit_difrl.evaluation.summary import check_monitor
 from lit_difrl.health import rollout_metrics
 from lit_difrl.objectives import Distill, Draft, Objective
 from lit_difrl.policy import Policy, PolicyConfig, load_policy
+from lit_difrl.policy.config import FROM_MODEL
 from lit_difrl.policy.memory import advising_on_memory
+from lit_difrl.runs import checkpoint_files
+from lit_difrl.runs.folder import find_checkpoint
+from lit_difrl.runs.trained import restore_policy, saved_config
 from lit_difrl.sampling import Decoding, Engine, EngineConfig
+from lit_difrl.sampling.generation import Generator, Prompt
 from lit_difrl.schedules import Constant, LRSchedule
-from lit_difrl.trainer import loop
-from lit_difrl.trainer.checks import check_settings
-from lit_difrl.trainer.loop import call_hook
+from lit_difrl.trainer import hyperparameters, loop, saved_state
+from lit_difrl.trainer.backends import choose_backend
 from lit_difrl.trainer.watchdog import watch_ranks
-from lit_difrl.training import rollout as rollouts
-from lit_difrl.training.backend import Backend, choose_backend
-from lit_difrl.training.frozen import Frozen
+from lit_difrl.training.backend import Backend
+from lit_difrl.training.checks import check_decodings, check_training
 from lit_difrl.training.ranks import Ranks
+from lit_difrl.training.rollout import Sampler, whole_model
 from lit_difrl.training.step import Step
 from lit_difrl.training.update import UpdateConfig, Updater
-from lit_difrl.types import Batch
+from lit_difrl.types import Batch, Row, Trajectory
 
 
 class DiffusionRL(LightningModule):
@@ -67,6 +75,8 @@ class DiffusionRL(LightningModule):
         optimizer: OptimizerCallable = lambda p: torch.optim.AdamW(p, lr=1e-5, weight_decay=0.0),
         lr_schedule: LRSchedule | None = None,
     ) -> None:
+        require("DiffusionRL", (not isinstance(policy, torch.nn.Module), FROM_MODEL))
+        require_types("DiffusionRL", DiffusionRL, locals())
         super().__init__()
         self.automatic_optimization = False
         if evaluation is None:
@@ -79,71 +89,154 @@ class DiffusionRL(LightningModule):
         self.update, self.engine = deepcopy(update), deepcopy(engine)
         self.make_optimizer = optimizer
         self.lr_schedule = lr_schedule or Constant()
+        arguments = {
+            "policy": policy,
+            "objective": self.objective,
+            "samples_per_prompt": samples_per_prompt,
+            "rollout": rollout,
+            "evaluation": evaluation,
+            "update": update,
+            "engine": engine,
+            "optimizer": saved_state.trial_optimizer(optimizer),
+            "lr_schedule": self.lr_schedule,
+        }
+        self.save_hyperparameters(hyperparameters.describe(arguments))
 
-        self.ranks = Ranks()
+        self.seed, self.ranks = 0, Ranks()
         self.updater = Updater(self.update)
-        self.evaluation_options = EvaluationOptions()
         self.metrics: dict[str, float] = {}
-        """The latest value of every metric."""
+        """The latest value of every metric. Those of a step last until the next step ends."""
         self.work: Counter[str] = Counter()
         """Tokens that this process has `sampled`, run `forward` without gradients, or `trained`."""
         self.current_phase: str | None = None
-        self.watchers: list[Callable[[], None]] = []
-        """Called before each denoising round. One may raise `Interrupted`."""
+        self._objective_weights: dict[str, Any] | None = None
+        """From `load_from_checkpoint`, until `setup` has built the objective's models."""
 
     def training_step(self, batch: Batch, batch_index: int) -> None:
-        step, decoding = self.begin_step(batch.step), copy(self.rollout)
+        sampler, decoding = self._sampler(batch.step), copy(self.rollout)
+        step = sampler.step
         with self.phase("rollout", step):
-            samples = rollouts.roll_out(self, batch, step)
-        call_hook(self.trainer, "on_rollout_end", samples)
+            samples = sampler.roll_out(batch, self.objective, decoding, self.samples_per_prompt)
+        self._hook("on_rollout_end", samples)
 
         with self.phase("grade", step):
-            rollouts.grade(self.data, samples, training=True, poll=self.poll)
+            sampler.grade(samples, training=True)
             samples = self.ranks.concatenate(samples)
-        call_hook(self.trainer, "on_grading_end", samples)
+        self._hook("on_grading_end", samples)
 
         with self.phase("update", step):
             lr = self.backend.set_lr(self.lr_schedule(step.number, self.total_steps))
             for update in self.updater.train(self.objective, samples, step):
-                call_hook(self.trainer, "on_update_end", update)
+                self._hook("on_update_end", update)
 
         loop.finish_step(self.trainer)
+        for name in [name for name in self.metrics if name.startswith(("train/", "rollout/"))]:
+            del self.metrics[name]
         self.record(step.means() | rollout_metrics(samples, decoding) | {"train/lr": lr})
         self.record({"train/epoch": batch.epoch})
         if batch.ends_epoch:
-            call_hook(self.trainer, "on_data_epoch_end", batch)
+            self._hook("on_data_epoch_end", batch)
 
     def validation_step(self, sets: list[EvalSet], batch_index: int) -> None:
-        with self.phase("evaluate"):
-            result = evaluate(self, sets)
-        call_hook(self.trainer, "on_evaluation_end", result)
+        started, result = time.perf_counter(), self._evaluate(sets)
+        if self.trainer.state.fn == "fit":
+            self.record(result.metrics | {"time/evaluate": time.perf_counter() - started})
+        else:
+            self._return(result.metrics)
+        self._hook("on_evaluation_end", result)
+
+    def test_step(self, sets: list[EvalSet], batch_index: int) -> None:
+        metrics = self._evaluate(sets).metrics
+        self._return({name.replace("eval/", "test/", 1): x for name, x in metrics.items()})
+
+    def predict_step(self, prompts: Sequence[Prompt | Row], batch_index: int) -> list[Trajectory]:
+        decoding = next(iter(self.evaluation.values()), self.rollout)
+        seed = draws.key(self.seed, "predict", self.global_rank, batch_index)
+        return self.generate(prompts, seed=seed, **vars(decoding))
+
+    def generate(self, prompts: str | Sequence[Prompt | Row], **fields: Any) -> list[Trajectory]:
+        """As `generate` on the result of `lit_difrl.load`. Under ZeRO-3, all ranks must call it."""
+        self._load_policy()
+        backend = getattr(self, "backend", None) or Backend(self.policy.device, self.policy.dtype)
+        with whole_model(self.policy, backend) as model:
+            return Generator(Engine(model, self.engine)).generate(prompts, **fields)
 
     def setup(self, stage: str) -> None:
         # Not in `configure_model`, where ZeRO-3 would shard the frozen models too.
+        needed = stage == "predict" or isinstance(self.data, DataModule)
+        require(f"trainer.{stage}", (needed, "give it a lit_difrl.DataModule, as datamodule=..."))
         loop.prepare(self.trainer, stage)
-        self.ranks = Ranks.connect()
-        self.backend = choose_backend(self)
+        self.seed, self.ranks = loop.global_seed(), Ranks.connect()
+        self.backend = choose_backend(self.trainer)
         watch_ranks(self.trainer)
-        check_settings(self, stage)
-        if not hasattr(self, "policy"):
-            self.policy = load_policy(self.policy_config)
-        if stage == "fit" or self.objective.offline:
-            self.objective.load(self.policy, self.policy_config, self.backend.compute_dtype)
+        self.check_settings(stage)
+        self._load_policy()
+        if stage == "fit":
+            self.data.stream.shuffle(self.seed)
+        if stage == "fit" or (self.objective.offline and stage != "predict"):
+            self._load_objective()
         self.train()
+
+    def check_settings(self, stage: str) -> None:
+        """Refuse settings that cannot work. It loads no weights."""
+        config, objective, decodings = self.policy_config, self.objective, self.evaluation
+        check_decodings(config, {f"model.evaluation.{name}": x for name, x in decodings.items()})
+        if stage != "fit":
+            return
+        self.lr_schedule.check(self.total_steps)
+        check_training(config, objective, self.rollout, self.samples_per_prompt, self.data.stream)
+        for owner, name in loop.monitors(self.trainer).items():
+            if name.startswith("eval/"):
+                check_monitor(name, self.data.eval_sets, decodings, objective.offline, owner)
 
     def configure_optimizers(self) -> Any:
         trainable = [p for p in self.policy.parameters() if p.requires_grad]
         groups = [{"params": trainable}, *self.objective.parameter_groups()]
         return self.backend.build_optimizer(self.make_optimizer, groups)
 
+    def identity(self) -> saved_state.State:
+        """What a checkpoint must share with this job, for the job to go on from it."""
+        parts: dict[str, torch.nn.Module] = {"policy": self.policy, "objective": self.objective}
+        config, optimizer = self.policy_config, self.make_optimizer
+        return saved_state.identify(self.trainer, self.seed, config, parts, optimizer)
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        loop.save(self, checkpoint)
+        checkpoint[checkpoint_files.KEY] = self.identity() | {
+            "updater": self.updater.state_dict(),
+            "frozen": {name: x.state_dict() for name, x in self.objective.frozen_models().items()},
+            "metrics": {name: float(value) for name, value in self.metrics.items()},
+        }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        loop.restore(self, checkpoint)
+        saved = saved_state.admit(self.trainer, checkpoint, self.identity(), self.objective)
+        loop.restore(self.trainer, checkpoint)
+        if self.trainer.state.fn != "fit":
+            scheduled = checkpoint.get(checkpoint_files.SCHEDULED_BLOCK_SIZE)
+            self.policy.block_size = scheduled or self.policy.block_size
+            return
+        self.updater.load_state_dict(saved["updater"])
+        self.metrics.update(saved["metrics"])
+        for name, model in self.objective.frozen_models().items():
+            model.load_state_dict(saved["frozen"].get(name), self.policy, self.backend.gather)
 
-    def on_train_start(self) -> None:
-        loop.start(self.trainer)
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: Any, map_location: Any = None, **arguments: Any
+    ) -> Self:
+        """From a checkpoint of any strategy, or a run's folder. `arguments` replace saved ones."""
+        path = find_checkpoint(str(checkpoint_path), None)
+        arguments.pop("strict", None)  # weights that do not fit are always refused
+        checkpoint = checkpoint_files.read(path, True, arguments.pop("weights_only", None))
+        arguments.setdefault("policy", saved_config(checkpoint, path))
+        for name, value in checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {}).items():
+            if name not in arguments:
+                arguments[name] = hyperparameters.build(value, name)
+        module = cls(**arguments)
+        module.policy = restore_policy(load_policy(module.policy_config), checkpoint, path)
+        weights = checkpoint["state_dict"].items()
+        own = {k.removeprefix("objective."): w for k, w in weights if k.startswith("objective.")}
+        module._objective_weights = own
+        return module.to(map_location or "cpu")
 
     def on_train_batch_end(self, *_: Any) -> None:
         loop.agree_to_stop(self.trainer)
@@ -159,12 +252,6 @@ class DiffusionRL(LightningModule):
     def total_steps(self) -> int | None:
         """The run's length, which schedules ramp over; None if it is open-ended."""
         return loop.total_steps(self.trainer)
-
-    def begin_step(self, number: int) -> Step:
-        """What an objective may use during the step."""
-        temperature = self.rollout.temperature or 1.0
-        parts = (self.policy, self.backend, self.ranks, self.work)
-        return Step(number, loop.seed(), temperature, self.update.micro_batch_tokens, *parts)
 
     def record(self, metrics: Mapping[str, float]) -> None:
         """Log metrics against the current step, for every logger and for monitoring callbacks."""
@@ -184,15 +271,37 @@ class DiffusionRL(LightningModule):
         if step is not None:
             step.log(f"time/{name}", time.perf_counter() - started)
 
-    @contextmanager
-    def open_engine(self, frozen: Frozen | None = None) -> Iterator[Engine]:
-        """An engine on the current weights, or on a frozen model. All ranks must enter it."""
-        with rollouts.whole_model(self.policy, self.backend, frozen) as model:
-            engine = Engine(model, self.engine, self.poll)
-            yield engine
-            engine.close()
-            self.work["forward"] += engine.forward_tokens
+    def _hook(self, name: str, *arguments: Any) -> None:
+        loop.call_hook(self.trainer, name, *arguments)
 
-    def poll(self) -> None:
-        for watcher in self.watchers:
-            watcher()
+    def _sampler(self, number: int) -> Sampler:
+        temperature = self.rollout.temperature or 1.0
+        parts = (self.policy, self.backend, self.ranks, self.work)
+        step = Step(number, self.seed, temperature, self.update.micro_batch_tokens, *parts)
+        return Sampler(step, self.data, self.engine, partial(self._hook, "on_poll"))
+
+    def _evaluate(self, sets: list[EvalSet]) -> EvaluationResult:
+        options, step = EvaluationOptions(), self.trainer.global_step
+        self._hook("on_evaluation_start", options)
+        trained = step and self.trainer.state.fn == "fit"
+        stage = self.data.stream.batch(step).stage if trained else None
+        parts = (self.evaluation, self.objective, self.updater, options)
+        with self.phase("evaluate"):
+            return Evaluator(self._sampler(0), *parts).evaluate(sets, step, stage)
+
+    def _return(self, metrics: dict[str, float]) -> None:
+        """Make them the result of `Trainer.validate` or `Trainer.test`."""
+        self.metrics.update(metrics)
+        self.log_dict(metrics, batch_size=1, sync_dist=True)
+
+    def _load_policy(self) -> None:
+        if not hasattr(self, "policy"):
+            self.policy = load_policy(self.policy_config)
+
+    def _load_objective(self) -> None:
+        weights, self._objective_weights = self._objective_weights, None
+        # A teacher or reference is the starting model, and not the checkpoint's.
+        start = self.policy if weights is None else load_policy(self.policy_config)
+        self.objective.load(start, self.policy_config, self.backend.compute_dtype)
+        if weights and weights.keys() == self.objective.state_dict().keys():
+            self.objective.load_state_dict(weights)

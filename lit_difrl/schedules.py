@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from lit_difrl.errors import require
+from lit_difrl.types import Configurable
 
 _CURVES = {
     "linear": lambda x: x,
@@ -16,14 +17,14 @@ _CURVES = {
 }
 
 
-class LRSchedule(ABC):
+class LRSchedule(Configurable, ABC):
     """Scales the optimizer's learning rate."""
 
     @abstractmethod
     def __call__(self, step: int, total_steps: int | None) -> float:
         """The factor at this step. `total_steps` is None in an open-ended run."""
 
-    def check(self, total_steps: int | None) -> None:  # noqa: B027
+    def check(self, total_steps: int | None) -> None:
         """Raise `UserError` if the schedule cannot serve a run of this length."""
 
 

@@ -5,9 +5,12 @@ This file imports no torch, so that graders and `lit-difrl score` start fast.
 
 from __future__ import annotations
 
+import inspect
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
+
+from lit_difrl.errors import require_types
 
 StopReason = Literal["stop_token", "stop_string", "length", "overlong_prompt"]
 Origin = Literal["rollout", "response", "chosen", "rejected"]
@@ -144,3 +147,19 @@ class UpdateResult:
     """Before clipping."""
     skipped: bool
     """Whether the loss or gradient was not finite, so that the weights did not move."""
+
+
+class Configurable:
+    """A plug-in that remembers its arguments, so that a checkpoint can say how to build it."""
+
+    init_args: dict[str, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        given = inspect.signature(cls.__init__).bind_partial(self, *args, **kwargs)
+        given.apply_defaults()
+        named = dict(zip(given.signature.parameters, given.args, strict=False)) | given.kwargs
+        vars(self)["init_args"] = dict(list(named.items())[1:])
+        if cls.__module__.startswith("lit_difrl."):  # a user's annotations may be loose
+            require_types(cls.__name__, cls, self.init_args)
+        return self

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from lightning.pytorch import Callback, Trainer
 
+from lit_difrl.evaluation import EvaluationOptions, EvaluationResult
+from lit_difrl.module import DiffusionRL
 from lit_difrl.types import Batch, Sample, UpdateResult
-
-if TYPE_CHECKING:
-    from lit_difrl.evaluation import EvaluationResult
-    from lit_difrl.module import DiffusionRL
 
 
 class StepCallback(Callback):
-    """A Lightning callback with five more hooks. Each is called on every rank.
+    """A Lightning callback with hooks inside the step. Each is called on every rank.
 
     A hook may change a setting of the module, set `sample.dropped` or `sample.grade`, log with
     `module.record`, or set `trainer.should_stop`, which on any rank stops them all at the end
@@ -30,6 +26,11 @@ class StepCallback(Callback):
     def on_update_end(self, trainer: Trainer, module: DiffusionRL, update: UpdateResult) -> None:
         """One of the step's updates is done."""
 
+    def on_evaluation_start(
+        self, trainer: Trainer, module: DiffusionRL, options: EvaluationOptions
+    ) -> None:
+        """An evaluation is about to run, with these options."""
+
     def on_evaluation_end(
         self, trainer: Trainer, module: DiffusionRL, result: EvaluationResult
     ) -> None:
@@ -37,3 +38,9 @@ class StepCallback(Callback):
 
     def on_data_epoch_end(self, trainer: Trainer, module: DiffusionRL, batch: Batch) -> None:
         """The step that finished a pass over the training data is done."""
+
+    def on_poll(self, trainer: Trainer, module: DiffusionRL) -> None:
+        """Called often while this rank samples or grades. Ranks differ in how often."""
+
+    def on_interruption(self, trainer: Trainer, module: DiffusionRL, cause: Exception) -> None:
+        """A stop has abandoned the step under way. No `on_train_end` follows."""

@@ -10,6 +10,8 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from lit_difrl.errors import require
+from lit_difrl.module import DiffusionRL
+from lit_difrl.policy import Policy
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,7 @@ class Cost(Callback):
         self._clock: float | None = None
         self._prefix = ""
 
-    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, module: DiffusionRL, stage: str) -> None:
         # The devices are held while the model loads, too.
         self._clock = time.monotonic() if stage == "fit" else None
         self._devices = trainer.world_size
@@ -43,21 +45,21 @@ class Cost(Callback):
         self._counted: Counter[str] = module.work.copy()
         self._prefix = ""
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: DiffusionRL) -> None:
         self._weights = _multiplied_weights(module.policy)
         self._tally(module)
         self._enforce_budget(trainer)
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: DiffusionRL, *_: Any) -> None:
         self._tally(module)
         self._record(module)
         self._enforce_budget(trainer)
 
-    def on_validation_start(self, trainer: Trainer, module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, module: DiffusionRL) -> None:
         self._tick()
         self._prefix = "eval_"
 
-    def on_evaluation_end(self, trainer: Trainer, module: Any, result: Any) -> None:
+    def on_evaluation_end(self, trainer: Trainer, module: DiffusionRL, result: Any) -> None:
         if trainer.state.fn == "fit":
             self._tally(module)
             self._prefix = ""
@@ -78,7 +80,7 @@ class Cost(Callback):
             self.totals[f"{self._prefix}gpu_hours"] += hours * self._gpus
             self.totals[f"{self._prefix}device_hours"] += hours * self._devices
 
-    def _tally(self, module: Any) -> None:
+    def _tally(self, module: DiffusionRL) -> None:
         """Add every rank's new work. All ranks then hold rank 0's totals, and decide alike."""
         self._tick()
         reports = module.ranks.gather((self.totals, module.work - self._counted))
@@ -92,7 +94,7 @@ class Cost(Callback):
         passes = work["forward"] + work["trained"] * (2 if policy.adapter or policy.drafter else 3)
         self.totals[f"{self._prefix}flops"] += 2 * self._weights * passes
 
-    def _record(self, module: Any) -> None:
+    def _record(self, module: DiffusionRL) -> None:
         module.record({f"cost/{name}": value for name, value in self.totals.items()})
 
     def _enforce_budget(self, trainer: Trainer) -> None:
@@ -108,7 +110,7 @@ class Cost(Callback):
             log.warning(message, trainer.global_step, spent, self.max_gpu_hours)
 
 
-def _multiplied_weights(policy: Any) -> int:
+def _multiplied_weights(policy: Policy) -> int:
     """The weights that each token is multiplied by: the layers' and the head's."""
     weights = [*policy.model.model.layers.parameters(), policy.head.weight]
     return sum(getattr(weight, "ds_numel", weight.numel()) for weight in weights)

@@ -16,6 +16,8 @@ from lit_difrl.evaluation.journal import Journal
 from lit_difrl.evaluation.stages import StageMatrix
 from lit_difrl.evaluation.summary import check_monitor
 from lit_difrl.evaluation.validation import report_validation
+from lit_difrl.module import DiffusionRL
+from lit_difrl.trainer import loop
 from lit_difrl.types import Batch
 
 log = logging.getLogger(__name__)
@@ -54,25 +56,36 @@ class Evaluation(StepCallback):
         self.monitor, self.mode, self.thresholds = monitor, mode, thresholds or []
         self.stages = StageMatrix()
         self._evaluated: int | None = None
+        self._journal: Journal | None = None
         self._warned: set[str] = set()
 
-    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
-        sets, journal = module.data.eval_sets, None
+    def setup(self, trainer: Trainer, module: DiffusionRL, stage: str) -> None:
+        sets, self._journal = module.data.eval_sets, None
         self._prepare_decodings(module)
         if stage == "fit" and self.monitor is not None:
-            check_monitor(self.monitor, sets, module.evaluation, module.objective.offline)
+            check_monitor(
+                self.monitor,
+                sets,
+                module.evaluation,
+                module.objective.offline,
+                "evaluation.monitor",
+            )
         if stage == "validate":
             if not sets:
                 advice = "Give it a set, like {gsm8k: {source: gsm8k}}"
                 raise UserError(f"data.eval is empty, so there is nothing to validate. {advice}")
-            journal = Journal(Path(trainer.default_root_dir) / "validate")
-        options = EvaluationOptions(self.monitor, self.mode, self.offline_samples, journal)
-        module.evaluation_options = options
+            self._journal = Journal(Path(trainer.default_root_dir) / "validate")
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+    def on_evaluation_start(
+        self, trainer: Trainer, module: DiffusionRL, options: EvaluationOptions
+    ) -> None:
+        options.monitor, options.mode = self.monitor, self.mode
+        options.offline_samples, options.journal = self.offline_samples, self._journal
+
+    def on_train_start(self, trainer: Trainer, module: DiffusionRL) -> None:
         self._interval = trainer.val_check_batch
         last, total = module.data.stream.total_steps, module.total_steps
-        if last and total != last and trainer.is_global_zero:
+        if last and total is not None and total != last and trainer.is_global_zero:
             log.warning(
                 "trainer.max_steps is %d, and data.stages end at step %d, so the run %s. Set it "
                 "to -1 to let the stages set the length.",
@@ -81,29 +94,35 @@ class Evaluation(StepCallback):
                 "stops short of that" if total < last else "goes on with the last stage's data",
             )
 
-    def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
-        # Once, since a run is one epoch to Lightning, and after every callback has started.
+    def on_train_epoch_start(self, trainer: Trainer, module: DiffusionRL) -> None:
+        # Not in `on_train_start`, where later callbacks have yet to start.
         step = trainer.global_step
         periodic = self._interval and step % self._interval == 0
         if (periodic or self._is_milestone(module, step)) if step else self.before_training:
             self._catch_up(trainer)
 
-    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Batch, _: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, module: DiffusionRL, batch: Batch, _: int
+    ) -> None:
         # Lightning's own loop then evaluates, so that its callbacks hear of it, and only once.
         trainer.val_check_batch = 1 if self._is_milestone(module, batch.step) else self._interval
 
-    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, module: DiffusionRL) -> None:
         trainer.val_check_batch = self._interval
         self._catch_up(trainer)
         if trainer.is_global_zero and module.data.stream.stage_ends:
             self.stages.show()
 
-    def on_evaluation_end(self, trainer: Trainer, module: Any, result: EvaluationResult) -> None:
+    def on_evaluation_end(
+        self, trainer: Trainer, module: DiffusionRL, result: EvaluationResult
+    ) -> None:
         if trainer.is_global_zero:
             self._warn(result)
-        if trainer.state.fn == "validate":
+        if self._journal:
+            source = str(trainer.ckpt_path or module.policy_config.name)
+            sets = [eval_set.name for eval_set in module.data.eval_sets]
             if trainer.is_global_zero:
-                report_validation(result, module, trainer.ckpt_path)
+                report_validation(result, self._journal, module.policy.tokenizer, source, sets)
             return
         self._evaluated, ends = result.step, module.data.stream.stage_ends
         if ends and result.step in (0, *ends.values()):
@@ -118,7 +137,7 @@ class Evaluation(StepCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._evaluated, self.stages = state_dict["evaluated"], StageMatrix(state_dict["stages"])
 
-    def _prepare_decodings(self, module: Any) -> None:
+    def _prepare_decodings(self, module: DiffusionRL) -> None:
         decodings = module.evaluation
         needed = module.data.eval_sets and not module.objective.offline
         require(
@@ -134,15 +153,13 @@ class Evaluation(StepCallback):
                 swept = replace(first, unmasking="dynamic", threshold=threshold)
                 decodings.setdefault(f"dynamic-{threshold:g}", swept)
 
-    def _is_milestone(self, module: Any, step: int) -> bool:
+    def _is_milestone(self, module: DiffusionRL, step: int) -> bool:
         return step == module.total_steps or step in module.data.stream.stage_ends.values()
 
     def _catch_up(self, trainer: Trainer) -> None:
         """Evaluate the current step, unless that was done before the checkpoint was saved."""
         if trainer.enable_validation and self._evaluated != trainer.global_step:
-            trainer.validating = True
-            trainer.fit_loop.epoch_loop.val_loop.run()
-            trainer.training = True
+            loop.evaluate_now(trainer)
 
     def _warn(self, result: EvaluationResult) -> None:
         messages = []

@@ -13,10 +13,10 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from lit_difrl.errors import UserError, require
+from lit_difrl.module import DiffusionRL
 from lit_difrl.policy import inspect_model
+from lit_difrl.runs.checkpoint_files import SCHEDULED_BLOCK_SIZE
 from lit_difrl.schedules import Ramp
-from lit_difrl.trainer.checks import check_settings
-from lit_difrl.trainer.saved_state import SCHEDULED_BLOCK_SIZE
 from lit_difrl.types import Batch
 
 _GROUPS = ("objective", "rollout", "update", "engine", "evaluation", "samples_per_prompt")
@@ -49,7 +49,7 @@ class Schedules(Callback):
         self._targets: dict[str, _Target | _BlockSize] = {}
         self._values: dict[str, float] = {}
 
-    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, module: DiffusionRL, stage: str) -> None:
         if stage != "fit" or not self.ramps:
             return
         self._total_steps = module.total_steps
@@ -82,20 +82,24 @@ class Schedules(Callback):
             )
         self._rest_at(0)
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: DiffusionRL) -> None:
         self._rest_at(trainer.global_step)
 
-    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Batch, _: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, module: DiffusionRL, batch: Batch, _: int
+    ) -> None:
         self._apply(batch.step)
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: DiffusionRL, *_: Any) -> None:
         if self._values:
             module.record({f"schedule/{name}": value for name, value in self._values.items()})
 
-    def on_interruption(self, trainer: Trainer, module: Any, cause: Exception) -> None:
+    def on_interruption(self, trainer: Trainer, module: DiffusionRL, cause: Exception) -> None:
         self._rest_at(trainer.global_step)  # the step that gets saved, not the abandoned one
 
-    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(
+        self, trainer: Trainer, module: DiffusionRL, checkpoint: dict[str, Any]
+    ) -> None:
         if "block_size" in self._targets:
             checkpoint[SCHEDULED_BLOCK_SIZE] = module.policy.block_size
 
@@ -109,12 +113,12 @@ class Schedules(Callback):
         for name, ramp in self.ramps.items():
             self._values[name] = self._targets[name].set(ramp(step, self._total_steps))
 
-    def _check_whole_range(self, module: Any) -> None:
+    def _check_whole_range(self, module: DiffusionRL) -> None:
         """Every curve is monotonic, so the settings are at their extremes where ramps turn."""
         turns = {0}
         for ramp in self.ramps.values():
             end = ramp.hold_steps + ramp.ramp_steps if ramp.ramp_steps else self._total_steps
-            turns |= {ramp.hold_steps, end}
+            turns |= {ramp.hold_steps, end or 0}
         if widening := self.ramps.get("block_size"):  # it bounds others, which may outrun it
             steps = range((self._total_steps or max(turns)) + 1)
             for _, same in groupby(steps, lambda step: _nearest(widening(step, self._total_steps))):
@@ -131,14 +135,14 @@ class Schedules(Callback):
                 complaint += f" (schedules give {values} {where})"
             raise UserError(complaint)
 
-    def _complaint(self, module: Any) -> str | None:
+    def _complaint(self, module: DiffusionRL) -> str | None:
         """What is wrong with the settings as they stand. The module gives any warnings, once."""
         muted = logging.root.manager.disable
         logging.disable(max(muted, logging.WARNING))
         try:
             for target in self._targets.values():
                 target.check()
-            check_settings(module, "fit")
+            module.check_settings("fit")
         except UserError as error:
             return str(error)
         finally:
@@ -178,7 +182,7 @@ class _BlockSize:
 
     path = "policy.block_size"
 
-    def __init__(self, module: Any, ramp: Ramp) -> None:
+    def __init__(self, module: DiffusionRL, ramp: Ramp) -> None:
         self.module, config = module, module.policy_config
         info = inspect_model(config.name, config.revision)
         require(
@@ -215,7 +219,7 @@ def _nearest(value: float) -> int:
     return int(value + 0.5 * (1 if value > 0 else -1))
 
 
-def _find(module: Any, name: str) -> _Target:
+def _find(module: DiffusionRL, name: str) -> _Target:
     parts = [part for part in name.removeprefix("model.").split(".") if part != "init_args"]
     path, field = ".".join(parts), parts[-1] if parts else ""
     if not parts or parts[0] not in _GROUPS:

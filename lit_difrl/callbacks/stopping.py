@@ -6,18 +6,16 @@ import logging
 import math
 import signal
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
 from lit_difrl.errors import require
+from lit_difrl.evaluation import EvaluationResult
+from lit_difrl.module import DiffusionRL
 from lit_difrl.trainer import saved_state
 from lit_difrl.trainer.signals import Signals
 from lit_difrl.trainer.watchdog import asked_to_stop
-
-if TYPE_CHECKING:
-    from lit_difrl.evaluation import EvaluationResult
-    from lit_difrl.module import DiffusionRL
 
 log = logging.getLogger(__name__)
 
@@ -61,36 +59,35 @@ class Stopping(Callback):
         self.signals: Signals | None = None
         self._deadline = time.monotonic() + 60 * (minutes - margin_minutes)
         self._record: dict[str, Any] = {}
+        self._training = False
 
-    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, module: DiffusionRL, stage: str) -> None:
         if stage != "fit":
             return
         evaluates = bool(module.data.eval_sets and trainer.limit_val_batches)
         require("stopping", (self.patience is None or evaluates, "patience needs a data.eval set"))
-        self._module, self.signal, self.signals = module, None, Signals(trainer)
+        self.signal, self.signals = None, Signals(trainer)
         # The others end a job that is still loading, which has nothing to save.
         self.signals.listen(self.signals.requeue_signal)
-        # Lightning's own handler would hear a SIGTERM before training starts, and then exit 0.
-        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: DiffusionRL) -> None:
         assert self.signals is not None
         self.signals.listen(*self.signals.all)
-        module.watchers.append(self._watch)
+        self._training = True
         if not saved_state.is_resume(trainer):
             self._record = {}
         self._apply_rules(trainer)
 
-    def on_train_batch_start(self, trainer: Trainer, module: Any, *_: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, module: DiffusionRL, *_: Any) -> None:
         self._agree(module)
 
     def on_grading_end(self, trainer: Trainer, module: DiffusionRL, samples: object) -> None:
         self._agree(module)
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: DiffusionRL, *_: Any) -> None:
         self._apply_rules(trainer)
 
-    def on_validation_start(self, trainer: Trainer, module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, module: DiffusionRL) -> None:
         if trainer.state.fn == "fit":
             self._agree(module)
 
@@ -109,6 +106,13 @@ class Stopping(Callback):
         record |= {"step": result.step, "block_size": size}
         self._apply_rules(trainer)
 
+    def on_poll(self, trainer: Trainer, module: DiffusionRL) -> None:
+        """Stops only while the weights are those of a whole step."""
+        signalled = (self.signals and self.signals.received) or asked_to_stop(trainer)
+        wanted = signalled or time.monotonic() > self._deadline
+        if wanted and self._training and module.current_phase != "update":
+            module.ranks.abandon()
+
     def on_interruption(self, trainer: Trainer, module: DiffusionRL, cause: Exception) -> None:
         assert self.signals is not None
         heard = [number for number in module.ranks.gather(self.signals.received) if number]
@@ -118,13 +122,12 @@ class Stopping(Callback):
             reason = f"on {self.signal.name}" if self.signal else "before stopping.wall_time_hours"
             log.warning("Stopping %s, and keeping step %d.", reason, trainer.global_step)
 
-    def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:
-        if self._watch in module.watchers:
-            module.watchers.remove(self._watch)
+    def teardown(self, trainer: Trainer, module: DiffusionRL, stage: str) -> None:
+        self._training = False
         if self.signals:
             self.signals.restore()
 
-    def on_exception(self, trainer: Trainer, module: Any, error: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, module: DiffusionRL, error: BaseException) -> None:
         self.teardown(trainer, module, "fit")
 
     def state_dict(self) -> dict[str, Any]:
@@ -149,15 +152,8 @@ class Stopping(Callback):
             message = "Stopping at step %d: %s. To go on, resume with --stopping.%s null."
             log.warning(message, step, reason, option)
 
-    def _watch(self) -> None:
-        """Only while the weights are those of a whole step."""
-        signalled = (self.signals and self.signals.received) or asked_to_stop(self._module.trainer)
-        wanted = signalled or time.monotonic() > self._deadline
-        if wanted and self._module.current_phase != "update":
-            self._module.ranks.abandon()
-
     def _agree(self, module: DiffusionRL) -> None:
-        self._watch()
+        self.on_poll(module.trainer, module)
         module.ranks.gather(None)
 
 

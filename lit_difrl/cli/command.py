@@ -22,8 +22,8 @@ from lit_difrl.data.datamodule import DataModule
 from lit_difrl.errors import UserError, require
 from lit_difrl.module import DiffusionRL
 from lit_difrl.policy.allocator import reuse_freed_memory
+from lit_difrl.trainer.backends import backend_class
 from lit_difrl.trainer.strategy import adopt_lightning_names
-from lit_difrl.training.backend import backend_class
 
 BEFORE_USERS = ("Wandb", "TensorBoard", "Schedules", "Cost", "Evaluation", "Samples")
 AFTER_USERS = ("Stopping", "Report", "Progress", "Checkpoints")

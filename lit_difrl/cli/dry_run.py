@@ -19,7 +19,7 @@ from lit_difrl.report.ending import print_facts
 from lit_difrl.report.numbers import count
 from lit_difrl.runs import checkpoint_files, shards
 from lit_difrl.runs import folder as folders
-from lit_difrl.trainer import loop, saved_state
+from lit_difrl.trainer import saved_state
 
 ONE_CPU: dict[str, Any] = {
     "accelerator": "cpu",
@@ -48,7 +48,7 @@ class DryRun(Callback):
         with suppress(_Checked):
             trainer.fit(module, datamodule=data)
 
-    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, module: DiffusionRL) -> None:
         folder, data, total = Path(trainer.default_root_dir), module.data, module.total_steps
         for row in [*data.stream.batch(1).rows, *(s.rows[0] for s in data.eval_sets)]:
             encode_prompt(module.policy.tokenizer, row)
@@ -74,11 +74,9 @@ class DryRun(Callback):
             checkpoint = shards.read_checkpoint(path, weights=False)
         else:
             checkpoint = checkpoint_files.read(path, lazily=True)
-        state = checkpoint_files.own_state(checkpoint, path) | {
-            "layout": None
-        }  # the job's ranks are unknown
-        resuming = checkpoint_files.lies_in(path, folder)
-        saved_state.check(module, state, loop.seed(), path, resuming)
+        saved = checkpoint_files.own_state(checkpoint, path)
+        saved["layout"] = None  # the job's ranks are unknown
+        saved_state.check(saved, module.identity(), path, checkpoint_files.lies_in(path, folder))
         return checkpoint["global_step"]
 
 

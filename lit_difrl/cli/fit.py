@@ -13,10 +13,9 @@ from lit_difrl.callbacks.run_folder import RunFolder
 from lit_difrl.cli.command import AFTER_USERS, BEFORE_USERS, Command
 from lit_difrl.cli.dry_run import ONE_CPU, DryRun
 from lit_difrl.cli.messages import plain_messages
-from lit_difrl.errors import UserError, require
+from lit_difrl.errors import require
 from lit_difrl.runs import folder as folders
 from lit_difrl.runs.metrics import MetricsFile
-from lit_difrl.trainer.saved_state import optimizer_name
 from lit_difrl.trainer.signals import requeue
 from lit_difrl.trainer.watchdog import naming_failed_ranks
 
@@ -75,10 +74,6 @@ class Fit(Command):
                 "for accumulate_grad_batches, set model.update.sequences",
             ),
         )
-        try:
-            optimizer_name(self.model)
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise UserError(f"model.optimizer: {error}") from error
 
     def _dry_trainer(self, folder: Path, callbacks: list[Callback]) -> Trainer:
         folders.require_free(folder, self.start, self.config.ckpt_path == "last")

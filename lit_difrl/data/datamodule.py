@@ -1,7 +1,6 @@
 """The LightningDataModule: the prompt stream, the evaluation sets and their graders."""
 
 import logging
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_only
+from torch.utils.data import DataLoader
 
 from lit_difrl.data import checks
 from lit_difrl.data.loading import load_rows
@@ -17,7 +17,7 @@ from lit_difrl.data.records import keyword
 from lit_difrl.data.rows import Rows
 from lit_difrl.data.source import Source, Stage
 from lit_difrl.data.stream import Mixture, Order, Ordering, PromptStream
-from lit_difrl.errors import UserError, require
+from lit_difrl.errors import UserError, require, require_types
 from lit_difrl.rewards import GraderPool
 from lit_difrl.types import Batch, Grade, Response, Row
 
@@ -62,6 +62,7 @@ class DataModule(LightningDataModule):
         ungraded_domains: list[str] | None = None,
         grader_workers: int | None = None,
     ) -> None:
+        require_types("data", DataModule, locals())
         super().__init__()
         self.train, self.eval, self.stages = train or [], eval or {}, stages or []
         self.prompts_per_step = prompts_per_step
@@ -107,6 +108,13 @@ class DataModule(LightningDataModule):
 
     def val_dataloader(self) -> "_OneBatch":
         return _OneBatch(self.eval_sets)
+
+    def test_dataloader(self) -> "_OneBatch":
+        return self.val_dataloader()
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        rows: Any = [row for eval_set in self.eval_sets for row in eval_set.rows]
+        return DataLoader(rows, self.prompts_per_step, collate_fn=list)
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         return batch
@@ -171,8 +179,7 @@ class DataModule(LightningDataModule):
     def _load_stream(self) -> PromptStream:
         if not (self.train or self.stages):
             raise UserError("data.train is empty; give it a source, like [{source: rows.jsonl}]")
-        seed = int(os.environ.get("PL_GLOBAL_SEED", 0))
-        ordering = Ordering(seed, self.order, self.ordered_epochs)
+        ordering = Ordering(0, self.order, self.ordered_epochs)
         groups = [stage.train for stage in self.stages] or [self.train]
         # A source that several stages replay is read, and counted, once.
         distinct = {repr(source): source for group in groups for source in group}
@@ -204,7 +211,7 @@ class DataModule(LightningDataModule):
 
 
 class _Batches:
-    """One endless epoch, which picks up at the trainer's step."""
+    """From the trainer's step to the end of that pass over the data."""
 
     def __init__(self, data: DataModule) -> None:
         self._data = data
@@ -213,7 +220,9 @@ class _Batches:
         # A generator, so that the step is read at the first batch, after any checkpoint's.
         done = self._data.trainer.global_step if self._data.trainer else 0
         for step in count(done + 1):
-            yield self._data.stream.batch(step)
+            yield (batch := self._data.stream.batch(step))
+            if batch.ends_epoch:
+                return
 
 
 class _OneBatch:

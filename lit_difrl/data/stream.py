@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
 from typing import Literal
@@ -34,6 +34,10 @@ class Mixture:
         self._starts = np.cumsum([0, *map(len, sources)])
         self.epoch_size = sum(self._shares)
         self._epoch = lru_cache(maxsize=2)(self._draw_epoch)
+
+    def shuffle(self, seed: int) -> None:
+        self._ordering = replace(self._ordering, seed=seed)
+        self._epoch.cache_clear()
 
     def __getitem__(self, position: int) -> Row:
         epoch, offset = divmod(position, self.epoch_size)
@@ -85,6 +89,18 @@ class PromptStream:
         self.sources = list({id(rows): rows for m in mixtures for rows in m.sources}.values())
         self.row_count = sum(map(len, self.sources))
         self.fingerprint = Rows.joint_fingerprint([r for m in mixtures for r in m.sources])
+
+    def shuffle(self, seed: int) -> None:
+        """Take the order that this seed gives."""
+        for mixture in self._mixtures:
+            mixture.shuffle(seed)
+
+    def epochs_ended(self, step: int) -> int:
+        """How many of the steps up to this one end a pass."""
+        starts = [0, *self.stage_ends.values()][: len(self._mixtures)]
+        taken = np.diff(np.minimum([*starts, step], step)).tolist()
+        pairs = zip(taken, self._mixtures, strict=True)
+        return sum(min(n, n * self._size // mixture.epoch_size) for n, mixture in pairs)
 
     def has(self, field: Literal["graders", "response", "chosen"]) -> int:
         """How many of the `row_count` rows have that field. Ungraded domains have no graders."""

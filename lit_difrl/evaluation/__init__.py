@@ -1,6 +1,6 @@
 """Scores the policy on every evaluation set under every decoding."""
 
 from lit_difrl.evaluation.result import EvaluationResult, SetScore
-from lit_difrl.evaluation.scoring import EvaluationOptions, evaluate
+from lit_difrl.evaluation.scoring import EvaluationOptions, Evaluator
 
-__all__ = ["EvaluationOptions", "EvaluationResult", "SetScore", "evaluate"]
+__all__ = ["EvaluationOptions", "EvaluationResult", "Evaluator", "SetScore"]

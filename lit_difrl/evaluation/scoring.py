@@ -5,22 +5,20 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lit_difrl import draws
+from lit_difrl.data.datamodule import EvalSet
 from lit_difrl.evaluation.held_out import measure
 from lit_difrl.evaluation.journal import Finished, Journal, Place
 from lit_difrl.evaluation.result import EvaluationResult, Mode, Model, SetScore
 from lit_difrl.evaluation.summary import named_metrics, sampling_speed, summarise
 from lit_difrl.policy import Policy
 from lit_difrl.sampling import Decoding, Engine
-from lit_difrl.trainer import loop
 from lit_difrl.training import rollout
+from lit_difrl.training.objective import Objective
+from lit_difrl.training.update import Updater
 from lit_difrl.types import Grade, Row, Sample
-
-if TYPE_CHECKING:
-    from lit_difrl.data.datamodule import EvalSet
-    from lit_difrl.module import DiffusionRL
 
 _NO_DRAFTING = (("draft", "none"), ("draft_rows", None))
 """Left out of a journal's name, so that one from before these settings is still found."""
@@ -28,9 +26,9 @@ _DRAFT_ROWS = 8
 """A drafter's score must not depend on its share of the engine's rows, and so on the batch."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class EvaluationOptions:
-    """What the `Evaluation` callback may choose; its arguments say what each means."""
+    """What `on_evaluation_start` may set. The `Evaluation` callback says what each means."""
 
     monitor: str | None = None
     mode: Mode | None = None
@@ -38,104 +36,110 @@ class EvaluationOptions:
     journal: Journal | None = None
 
 
-def evaluate(module: DiffusionRL, sets: Sequence[EvalSet]) -> EvaluationResult:
-    """Score every set under every decoding, and log it. All ranks must call this."""
-    started, options = time.perf_counter(), module.evaluation_options
-    held_out = {}
-    with module.open_engine() as engine:
-        scores = _Scoring(module, engine, sets, "policy").scores()
-    if module.objective.offline:
-        held_out = {eval_set.name: measure(module, eval_set) for eval_set in sets}
-        reference = module.objective.frozen_models().get("reference")
-        if reference is not None and options.offline_samples:
-            with module.open_engine(reference) as engine:
-                scores += _Scoring(module, engine, sets, "reference").scores()
+@dataclass
+class Evaluator:
+    """Scores every set under every decoding."""
 
-    metrics, step = named_metrics(scores, held_out), module.trainer.global_step
-    fitting = module.trainer.state.fn == "fit"
-    if fitting:
-        module.record(metrics | {"time/evaluate": time.perf_counter() - started})
-    else:
-        module.metrics.update(metrics)
-        module.log_dict(metrics, batch_size=1, sync_dist=True)  # What `Trainer.validate` returns.
-    stage = module.data.stream.batch(step).stage if fitting and step else None
-    monitored = _monitored(metrics, options, module.policy)
-    return EvaluationResult(step, metrics, scores, stage, monitored)
+    sampler: rollout.Sampler
+    decodings: dict[str, Decoding]
+    objective: Objective
+    updater: Updater
+    options: EvaluationOptions
+
+    def evaluate(self, sets: Sequence[EvalSet], step: int, stage: str | None) -> EvaluationResult:
+        """All ranks must call this."""
+        sampler, held_out = self.sampler, {}
+        with sampler.open_engine() as engine:
+            scores = _Scoring(self, engine, sets, "policy").scores()
+        if self.objective.offline:
+            held_out = {s.name: measure(s, sampler, self.objective, self.updater) for s in sets}
+            reference = self.objective.frozen_models().get("reference")
+            if reference is not None and self.options.offline_samples:
+                with sampler.open_engine(reference) as engine:
+                    scores += _Scoring(self, engine, sets, "reference").scores()
+        metrics = named_metrics(scores, held_out)
+        monitored = _monitored(metrics, self.options, sampler.step.policy)
+        return EvaluationResult(step, metrics, scores, stage, monitored)
 
 
 class _Scoring:
     """One model's pass over the sets."""
 
     def __init__(
-        self, module: DiffusionRL, engine: Engine, sets: Sequence[EvalSet], model: Model
+        self, evaluator: Evaluator, engine: Engine, sets: Sequence[EvalSet], model: Model
     ) -> None:
-        self.module, self.engine, self.sets, self.model = module, engine, sets, model
+        self.evaluator, self.engine, self.sets, self.model = evaluator, engine, sets, model
+        self.sampler, self.step = evaluator.sampler, evaluator.sampler.step
         self.rows = {eval_set.name: self._choose_rows(eval_set) for eval_set in sets}
         self.decodings = {
             name: replace(x, draft_rows=x.draft_rows or _DRAFT_ROWS) if engine.policy.drafter else x
-            for name, x in module.evaluation.items()
+            for name, x in evaluator.decodings.items()
         }
         self.settings = {
-            (eval_set.name, name): _settings(decoding, eval_set, engine.policy)
+            (eval_set.name, name): _settings(decoding, eval_set, engine.policy, self.step.seed)
             for eval_set in sets
             for name, decoding in self.decodings.items()
         }
         self.finished: dict[Place, Finished] = {}
-        self.journal = module.evaluation_options.journal if model == "policy" else None
+        self.journal = evaluator.options.journal if model == "policy" else None
         if self.journal:
             data = [(s.name, s.fingerprint, list(self.rows[s.name])) for s in sets]
             settings = [
                 (names, dict(item for item in own.items() if item not in _NO_DRAFTING))
                 for names, own in self.settings.items()
             ]
-            decided_by = [data, module.data.max_prompt_tokens, settings]
-            self.finished = self.journal.open(engine.policy, decided_by, module.ranks)
+            decided_by = [data, self.sampler.data.max_prompt_tokens, settings]
+            self.finished = self.journal.open(engine.policy, decided_by, self.step.ranks)
 
     def scores(self) -> list[SetScore]:
         for name, decoding in self.decodings.items():
             self._sample(name, decoding)
-        return [self._score(s, name) for s in self.sets for name in self.module.evaluation]
+        return [self._score(s, name) for s in self.sets for name in self.decodings]
 
     def _choose_rows(self, eval_set: EvalSet) -> dict[int, Row]:
         """By slot. Offline objectives are judged by their loss, and a few responses are enough."""
         rows = dict(enumerate(eval_set.rows))
-        if not self.module.objective.offline:
+        if not self.evaluator.objective.offline:
             return rows
         optional = [s for s, row in rows.items() if self.model == "reference" or not row.graders]
-        for slot in optional[self.module.evaluation_options.offline_samples :]:
+        for slot in optional[self.evaluator.options.offline_samples :]:
             del rows[slot]
         return rows
 
     def _places(self, eval_set: EvalSet, name: str) -> list[Place]:
         # Greedy responses to one prompt are all the same, so one stands for them.
-        count = eval_set.samples_per_prompt if self.module.evaluation[name].temperature else 1
+        count = eval_set.samples_per_prompt if self.decodings[name].temperature else 1
         slots = self.rows[eval_set.name]
         return [(eval_set.name, name, slot, index) for slot in slots for index in range(count)]
 
     def _sample(self, name: str, decoding: Decoding) -> None:
         """Add this decoding's responses to `finished`. One stream for all sets stays full."""
-        module, own = self.module, []
+        own, longest = [], self.sampler.data.max_prompt_tokens
         for eval_set in self.sets:
             missing = [p for p in self._places(eval_set, name) if p not in self.finished]
-            own += module.ranks.share(missing)
+            own += self.step.ranks.share(missing)
         prompts = list(dict.fromkeys((set_name, slot) for set_name, _, slot, _ in own))
         numbers = {prompt: number for number, prompt in enumerate(prompts)}
         jobs = [
-            rollout.Job(self.rows[set_name][slot], numbers[set_name, slot], i, _key(slot, i))
+            rollout.Job(self.rows[set_name][slot], numbers[set_name, slot], i, self._key(slot, i))
             for set_name, _, slot, i in own
         ]
         made, clock = [], max((f.clock or 0.0 for f in self._responses(name)), default=0.0)
         since = time.perf_counter()
-        for sample in rollout.sample(self.engine, jobs, decoding, module.data.max_prompt_tokens):
+        for sample in rollout.sample(self.engine, jobs, decoding, longest):
             clock += time.perf_counter() - since
             set_name, sample.slot = prompts[sample.slot]
-            module.work["sampled"] += sample.trajectory.length
+            self.step.work["sampled"] += sample.trajectory.length
             place = set_name, name, sample.slot, sample.index
             made.append((place, Finished(sample.trajectory, clock)))
             if self.journal:
                 self.journal.add(set_name, name, sample, clock)
             since = time.perf_counter()  # The engine stood still for the journal.
-        self.finished.update(module.ranks.concatenate(made))
+        self.finished.update(self.step.ranks.concatenate(made))
+
+    def _key(self, slot: int, index: int) -> int:
+        # With no step in it, a saved model scores the same in a new process.
+        return draws.key(self.step.seed, "evaluation", slot, index, "token")
 
     def _responses(self, name: str) -> list[Finished]:
         """Those that this decoding has given so far, for all sets."""
@@ -147,16 +151,16 @@ class _Scoring:
         samples = [Sample(rows[p[2]], p[2], p[3], self.finished[p].trajectory) for p in places]
         for sample in samples:
             sample.dropped = sample.trajectory.stop_reason == "overlong_prompt"
-        for sample, grade in zip(samples, self.module.ranks.map(self._grade, samples), strict=True):
+        for sample, grade in zip(samples, self.step.ranks.map(self._grade, samples), strict=True):
             sample.grade = Grade(0.0, False) if sample.dropped and sample.row.graders else grade
         speed = sampling_speed([self.finished[p] for p in places], self._responses(name))
-        if not self.module.evaluation[name].temperature:
+        if not self.decodings[name].temperature:
             samples = [replace(sample, index=i) for sample in samples for i in range(count)]
         settings, summary = self.settings[eval_set.name, name], summarise(samples, count) | speed
         return SetScore(eval_set.name, name, settings, self.model, summary, samples)
 
     def _grade(self, samples: list[Sample]) -> list[Grade]:
-        rollout.grade(self.module.data, samples, training=False, poll=self.module.poll)
+        self.sampler.grade(samples, training=False)
         return [sample.grade for sample in samples]
 
 
@@ -165,12 +169,7 @@ def deciding_figure(policy: Policy, usual: str = "accuracy") -> str:
     return usual if policy.drafter is None else "tokens_per_forward"
 
 
-def _key(slot: int, index: int) -> int:
-    # With no step in it, a saved model scores the same in a new process.
-    return draws.key(loop.seed(), "evaluation", slot, index, "token")
-
-
-def _settings(decoding: Decoding, eval_set: EvalSet, policy: Policy) -> dict[str, Any]:
+def _settings(decoding: Decoding, eval_set: EvalSet, policy: Policy, seed: int) -> dict[str, Any]:
     block_size, longest = decoding.block_size or policy.block_size, decoding.max_new_tokens
     return asdict(decoding) | {
         "max_new_tokens": min(longest, eval_set.max_new_tokens or longest),
@@ -180,7 +179,7 @@ def _settings(decoding: Decoding, eval_set: EvalSet, policy: Policy) -> dict[str
         "shift": policy.shift,
         "dtype": str(policy.dtype).removeprefix("torch."),
         "samples_per_prompt": eval_set.samples_per_prompt,
-        "seed": loop.seed() if decoding.temperature else None,
+        "seed": seed if decoding.temperature else None,
     }
 
 

@@ -136,7 +136,7 @@ def named_metrics(
 
 
 def check_monitor(
-    monitor: str, sets: Sequence[EvalSet], decodings: Collection[str], offline: bool
+    monitor: str, sets: Sequence[EvalSet], decodings: Collection[str], offline: bool, owner: str
 ) -> None:
     """Refuse a name that no evaluation of these sets can give, before any training is lost."""
     overall = [*_OF_BEST_DECODING, *(HELD_OUT if offline else ())]
@@ -153,7 +153,7 @@ def check_monitor(
     if monitor not in names:
         close = difflib.get_close_matches(monitor, names, n=3, cutoff=0)
         advice = f"The nearest are {', '.join(close)}" if close else "data.eval is empty"
-        raise UserError(f"evaluation.monitor: no evaluation gives {monitor!r}. {advice}")
+        raise UserError(f"{owner}: no evaluation gives {monitor!r}. {advice}")
 
 
 def _tally(samples: Sequence[Sample]) -> dict[str, float | None]:

@@ -114,16 +114,11 @@ class Distill(Objective):
         return examples
 
     def annotate(self, examples: list[Example], step: Step) -> None:
-        with self.teacher.use(step.policy) as teacher:
+        with self.teacher.use(step.policy, step.backend.device, self.top_k is None) as teacher:
             models = (step.policy, teacher)
             # Spare embedding rows differ between sizes of one family, and stand for no token.
             self._width = min(model.model.config.vocab_size for model in models)
             self._masks = [model.mask_id for model in models if model.mask_id < self._width]
-            self._teacher_mask = teacher.mask_id
-            whole = self.top_k is None
-            self._head = (
-                teacher.head.weight.detach() if whole and teacher is not models[0] else None
-            )
             rows = step.read(examples, self._read_teacher, teacher, causal=True)
         for example, row in zip(examples, rows, strict=True):
             example.data["teacher"] = row
@@ -133,8 +128,9 @@ class Distill(Objective):
         log_q = tokens.log_softmax if same_tokens else self._over_shared(tokens.logits)
         teacher, weight = tokens.data["teacher"], self.reverse_weight
         if self.top_k is None:
-            head = tokens.head_weight if self._head is None else self._head
-            log_p = self._teacher_logprobs(logits_without(teacher, head, self._teacher_mask))
+            model = self.teacher.model or step.policy
+            head = tokens.head_weight if model is step.policy else model.head.weight
+            log_p = self._teacher_logprobs(logits_without(teacher, head, model.mask_id))
             forward = (log_p, log_q)
         else:
             kept = teacher.shape[1] // 2

@@ -12,7 +12,7 @@ Truncation = Literal["wrong", "drop", "keep"]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Episode:
     """A sample's result, after truncation is handled and speed is paid."""
 
     sample: Sample
@@ -20,11 +20,11 @@ class Outcome:
     correct: bool | None
 
 
-def outcomes_by_prompt(
+def episodes_by_prompt(
     samples: list[Sample], truncated: Truncation, speed_reward: float, block_size: int
-) -> list[list[Outcome]]:
+) -> list[list[Episode]]:
     """A group for each prompt. Samples with no reward are left out, which may leave it empty."""
-    groups: dict[int, list[Outcome]] = {}
+    groups: dict[int, list[Episode]] = {}
     for sample in samples:
         group = groups.setdefault(sample.slot, [])
         trajectory, reward, correct = sample.trajectory, sample.reward, sample.grade.correct
@@ -35,10 +35,10 @@ def outcomes_by_prompt(
         if correct and block_size > 1:
             tokens_per_round = trajectory.length / trajectory.round_count
             reward += speed_reward * (tokens_per_round - 1) / (block_size - 1)
-        group.append(Outcome(sample, reward, correct))
+        group.append(Episode(sample, reward, correct))
     return list(groups.values())
 
 
-def in_band(group: list[Outcome], band: tuple[float, float] | None) -> bool:
-    verdicts = [outcome.correct for outcome in group if outcome.correct is not None]
+def in_band(group: list[Episode], band: tuple[float, float] | None) -> bool:
+    verdicts = [episode.correct for episode in group if episode.correct is not None]
     return band is None or not verdicts or band[0] <= fmean(verdicts) <= band[1]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lit_difrl.errors import require
 from lit_difrl.objectives.advantages import group_advantages, on_last_round, returns_and_advantages
-from lit_difrl.objectives.groups import Outcome, Truncation, in_band, outcomes_by_prompt
+from lit_difrl.objectives.groups import Episode, Truncation, episodes_by_prompt, in_band
 from lit_difrl.objectives.process import ProcessReward
 from lit_difrl.objectives.value import ValueModel
 from lit_difrl.policy import Policy, PolicyConfig
@@ -98,7 +98,7 @@ class PolicyGradient(Objective):
         grouped = self.standardize and any(sample.index for sample in samples)
         raw = self.value is not None and not (grouped or self.process_reward)
         groups = []
-        for group in outcomes_by_prompt(samples, self.truncated, self.speed_reward, size):
+        for group in episodes_by_prompt(samples, self.truncated, self.speed_reward, size):
             groups += [group] if (useful := self._teaches(group, raw)) else []
             step.log("train/groups_dropped", float(not useful))
 
@@ -106,13 +106,13 @@ class PolicyGradient(Objective):
         examples, self._token_rewards = [], {}
         for group in groups:
             advantages = group_advantages([o.reward for o in group], self.standardize)
-            for outcome, advantage in zip(group, advantages, strict=True):
-                sample, trajectory = outcome.sample, outcome.sample.trajectory
+            for episode, advantage in zip(group, advantages, strict=True):
+                sample, trajectory = episode.sample, episode.sample.trajectory
                 examples.append(
                     Example(sample, self._states(sample, step), {"advantage": advantage})
                 )
                 if self.value or self.process_reward:
-                    last = outcome.reward if raw else advantage
+                    last = episode.reward if raw else advantage
                     rounds = trajectory.rounds[: trajectory.length]
                     rewards = on_last_round(rounds, len(rounds), last) + along.get(id(sample), 0.0)
                     self._token_rewards[examples[-1]] = rewards
@@ -125,7 +125,7 @@ class PolicyGradient(Objective):
             old = step.logprobs(examples, temperature=step.temperature)
         anchors = old
         if self.kl_anchor == "reference":
-            with self.reference.use(step.policy) as reference:
+            with self.reference.use(step.policy, step.backend.device) as reference:
                 anchors = step.logprobs(examples, reference, step.temperature)
         values = self.value.read(examples, step) if self.value else None
         for number, example in enumerate(examples):
@@ -202,12 +202,12 @@ class PolicyGradient(Objective):
         scale = self.value.lr_scale if self.value else 1.0
         return [group | {"lr_scale": scale} for group in super().parameter_groups()]
 
-    def _teaches(self, group: list[Outcome], raw: bool) -> bool:
+    def _teaches(self, group: list[Episode], raw: bool) -> bool:
         if not group or not in_band(group, self.accuracy_band):
             return False
         if self.process_reward:
             return len(group) > 1
-        return raw or len({outcome.reward for outcome in group}) > 1
+        return raw or len({episode.reward for episode in group}) > 1
 
     def _states(self, sample: Sample, step: Step) -> States:
         if self.states == "all":

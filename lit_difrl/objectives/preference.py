@@ -63,7 +63,7 @@ class DPO(Objective):
         return [bound_example(sample, step) for sample in samples if sample.slot in whole]
 
     def annotate(self, examples: list[Example], step: Step) -> None:
-        with self.reference.use(step.policy) as reference:
+        with self.reference.use(step.policy, step.backend.device) as reference:
             for example, logprobs in zip(examples, step.logprobs(examples, reference), strict=True):
                 example.data["reference"] = lower_bound(example, logprobs)
 

@@ -12,26 +12,26 @@ import torch
 
 from lit_difrl.errors import UserError, require
 from lit_difrl.objectives.advantages import Values, group_advantages, on_last_round
-from lit_difrl.objectives.groups import Outcome
+from lit_difrl.objectives.groups import Episode
 from lit_difrl.objectives.judge import Case, ModelJudge
 from lit_difrl.training.step import Step
-from lit_difrl.types import Row
+from lit_difrl.types import Configurable, Row
 
 
 @dataclass(frozen=True)
 class _Cut:
-    outcome: Outcome
+    episode: Episode
     length: int
 
 
-class ProcessReward:
+class ProcessReward(Configurable):
     """Cuts each response at regular lengths, and has a judge vote on the prefix up to each cut.
 
     Args:
         model: A Hugging Face causal model to judge with, by Hub id or folder.
         function: Or the path of your own `function(row, prefix)`, which votes +1 or -1.
         every: The tokens between cuts.
-        votes: Votes on each prefix. Unless all agree, the response's outcome stands in.
+        votes: Votes on each prefix. Unless all agree, the response's episode stands in.
         max_new_tokens: The longest verdict of `model`.
         temperature: The temperature of `model`.
         batch_size: The verdicts that `model` writes at once.
@@ -72,19 +72,19 @@ class ProcessReward:
         if self._judge:
             self._judge.load(dtype)
 
-    def token_rewards(self, groups: list[list[Outcome]], step: Step) -> dict[int, Values]:
+    def token_rewards(self, groups: list[list[Episode]], step: Step) -> dict[int, Values]:
         """A reward for each token of each response, by its sample's id. All ranks must call it."""
         cuts = [
-            _Cut(outcome, length)
+            _Cut(episode, length)
             for group in groups
-            for outcome in group
-            for length in range(self.every, outcome.sample.trajectory.length, self.every)
+            for episode in group
+            for length in range(self.every, episode.sample.trajectory.length, self.every)
         ]
         rivals: dict[tuple[int, int], list[tuple[_Cut, float]]] = {}
         for cut, votes in zip(cuts, step.ranks.map(partial(self._vote, step), cuts), strict=True):
             agreed = set(votes) in ({1}, {-1})
-            score = votes[0] if agreed else (1 if cut.outcome.correct else -1)
-            rivals.setdefault((cut.outcome.sample.slot, cut.length), []).append((cut, score))
+            score = votes[0] if agreed else (1 if cut.episode.correct else -1)
+            rivals.setdefault((cut.episode.sample.slot, cut.length), []).append((cut, score))
             step.log("train/judge_agreement", float(agreed))
             step.log("train/process_reward", score)
 
@@ -92,7 +92,7 @@ class ProcessReward:
         for scored in rivals.values():
             advantages = group_advantages([score for _, score in scored], standardize=True)
             for (cut, _), advantage in zip(scored, advantages, strict=True):
-                sample = cut.outcome.sample
+                sample = cut.episode.sample
                 rounds = sample.trajectory.rounds[: sample.trajectory.length]
                 total = rewards.setdefault(id(sample), np.zeros(len(rounds)))
                 total += on_last_round(rounds, cut.length, advantage)
@@ -101,7 +101,7 @@ class ProcessReward:
     def _vote(self, step: Step, cuts: list[_Cut]) -> list[list[int]]:
         cases = []
         for cut in cuts:
-            sample = cut.outcome.sample
+            sample = cut.episode.sample
             prefix = step.policy.tokenizer.decode(sample.trajectory.token_ids[: cut.length])
             for vote in range(self.votes):
                 key = step.key(sample.slot, sample.index, cut.length, vote, "judge")

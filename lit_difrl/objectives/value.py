@@ -12,6 +12,7 @@ from lit_difrl.policy import Policy, PolicyConfig, load_policy
 from lit_difrl.training.example import Example
 from lit_difrl.training.forward import Forward
 from lit_difrl.training.step import Step
+from lit_difrl.types import Configurable
 
 
 def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float) -> Tensor:
@@ -19,7 +20,7 @@ def value_loss(values: Tensor, old: Tensor, returns: Tensor, clip: float) -> Ten
     return 0.5 * torch.maximum((values - returns) ** 2, (clipped - returns) ** 2)
 
 
-class ValueModel(nn.Module):
+class ValueModel(Configurable, nn.Module):
     """A linear head that predicts each token's return from the state it was revealed from.
 
     Args:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from lit_difrl.errors import require
+from lit_difrl.errors import require, require_types
+from lit_difrl.policy.in_memory import store_model
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+FROM_MODEL = "give a model in memory as PolicyConfig.from_model(model, tokenizer)"
 
 
 @dataclass
@@ -22,6 +24,7 @@ class Lora:
     """The projections to adapt in every layer."""
 
     def __post_init__(self) -> None:
+        require_types(type(self).__name__.lower(), type(self), vars(self))
         require(
             type(self).__name__.lower(),
             (self.rank >= 1, f"rank must be at least 1, not {self.rank}"),
@@ -79,6 +82,8 @@ class PolicyConfig:
     """Train a drafter, and leave the model as it is. null: that of `name`, if it is a drafter."""
 
     def __post_init__(self) -> None:
+        require("policy", (not hasattr(self.name, "save_pretrained"), FROM_MODEL))
+        require_types("policy", PolicyConfig, vars(self))
         require(
             "policy",
             (bool(self.name), "name must be a Hub id or a folder"),
@@ -87,3 +92,8 @@ class PolicyConfig:
                 f"block_size must be at least 1, not {self.block_size}",
             ),
         )
+
+    @classmethod
+    def from_model(cls, model: Any, tokenizer: Any, **settings: Any) -> PolicyConfig:
+        """Start from a copy of a transformers model. `settings` are the other fields."""
+        return cls(str(store_model(model, tokenizer)), **settings)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from lit_difrl.errors import UserError
 from lit_difrl.policy import Drafter, Lora, Policy, PolicyConfig, load_policy
@@ -17,21 +19,27 @@ def load_trained(source: str, starting_model: str | None = None) -> tuple[Policy
         return load_policy(PolicyConfig(str(folder))), folder
     path = find_checkpoint(source, Path() if source == "last" else None)
     checkpoint = checkpoint_files.read(path, lazily=True)
-    settings = checkpoint_files.own_state(checkpoint, path)["policy"] | {
-        "gradient_checkpointing": False
-    }
-    settings["lora"] = settings["lora"] and Lora(**settings["lora"])
-    settings["drafter"] = settings.get("drafter") and Drafter(**settings["drafter"])
+    config = replace(saved_config(checkpoint, path), gradient_checkpointing=False)
     if starting_model:
-        settings |= {"name": starting_model, "revision": None}
+        config = replace(config, name=starting_model, revision=None)
     try:
-        policy = load_policy(PolicyConfig(**settings))
+        policy = load_policy(config)
     except UserError as error:
         raise UserError(
             f"{error} The run's starting model gives the architecture and the tokenizer. If it "
             "has moved, give it as --model."
         ) from error
+    return restore_policy(policy, checkpoint, path), path
 
+
+def saved_config(checkpoint: dict[str, Any], path: Path) -> PolicyConfig:
+    settings = dict(checkpoint_files.own_state(checkpoint, path)["policy"])
+    settings["lora"] = settings["lora"] and Lora(**settings["lora"])
+    settings["drafter"] = settings.get("drafter") and Drafter(**settings["drafter"])
+    return PolicyConfig(**settings)
+
+
+def restore_policy(policy: Policy, checkpoint: dict[str, Any], path: Path) -> Policy:
     own = policy.state_dict()
     saved = {
         name.removeprefix("policy."): weight
@@ -45,4 +53,4 @@ def load_trained(source: str, starting_model: str | None = None) -> tuple[Policy
         misshapen=[name for name in own.keys() & saved if own[name].shape != saved[name].shape],
     )
     policy.load_state_dict(saved)
-    return policy, path
+    return policy

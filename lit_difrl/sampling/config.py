@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from lit_difrl.errors import require
+from lit_difrl.errors import require, require_types
 
 Unmasking = Literal["static", "dynamic", "sequential", "entropy"]
 Draft = Literal["none", "model", "lookup", "both"]
@@ -47,6 +47,7 @@ class Decoding:
 
     def check(self, name: str, block_size: int, context: int | None = None) -> None:
         """Refuse settings that cannot work with a model of this block size and context."""
+        require_types(name, Decoding, vars(self))
         size = block_size if self.block_size is None else self.block_size
         steps = self.steps_per_block
         require(
@@ -68,7 +69,6 @@ class Decoding:
             ),
             (self.top_k is None or self.top_k >= 1, "top_k must be at least 1, or null"),
             (0 < self.top_p <= 1, "top_p must be above 0 and at most 1"),
-            (not isinstance(self.stop, str), "stop must be a list of strings"),
             (all(self.stop), "a stop string cannot be empty"),
             (self.draft in (None, *get_args(Draft)), f"draft is one of {get_args(Draft)}, or null"),
             (
@@ -119,6 +119,7 @@ class EngineConfig:
     drafts nothing. null: as many as cost the device little more than one."""
 
     def __post_init__(self) -> None:
+        require_types("engine", EngineConfig, vars(self))
         require(
             "engine",
             (self.max_active >= 1, "max_active must be at least 1"),

@@ -38,7 +38,7 @@ class Generator:
 
     def generate(
         self,
-        prompts: str | Sequence[Prompt],
+        prompts: str | Sequence[Prompt | Row],
         *,
         seed: int = 0,
         system: str | None = None,
@@ -63,9 +63,9 @@ class Generator:
             )
         requests = []
         for index, prompt in enumerate([prompts] if isinstance(prompts, str) else prompts):
-            row = Row(
-                f"prompt {index + 1}", _turns(prompt, system), chat_options=chat_options or {}
-            )
+            if not isinstance(row := prompt, Row):
+                turns = _turns(row, system)
+                row = Row(f"prompt {index + 1}", turns, chat_options=chat_options or {})
             prompt_ids = encode_prompt(self.policy.tokenizer, row)
             requests.append(Request(prompt_ids, draws.key(seed, index, "generate")))
         with self._turn:

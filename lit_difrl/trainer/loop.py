@@ -1,30 +1,27 @@
 """Makes Lightning's loop count rollouts: its limits, its step counter, logging and resuming.
 
-A run is one endless Lightning epoch, whose batches are a function of the step. So the step is
-all the loop state that a checkpoint needs. This file holds what relies on the loop's internals.
+Batches, and so epochs, are a function of the step. So the step is all the loop state that a
+checkpoint needs.
 """
 
 from __future__ import annotations
 
+import difflib
 import logging
 import math
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loops import _FitLoop
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lit_difrl.errors import Interrupted, require
-from lit_difrl.runs import checkpoint_files
-from lit_difrl.trainer import saved_state
+from lit_difrl.errors import Interrupted, UserError, require
 from lit_difrl.trainer.checkpoint_io import CheckpointReader
-
-if TYPE_CHECKING:
-    from lit_difrl.module import DiffusionRL
 
 _log = logging.getLogger(__name__)
 
@@ -47,6 +44,31 @@ class _Loop(_FitLoop):
             self.trainer.training = True
             self.trainer.lightning_module.train()
             call_hook(self.trainer, "on_interruption", cause)
+        except (RuntimeError, MisconfigurationException) as error:
+            logged = list(self.trainer.callback_metrics)
+            for owner, name in monitors(self.trainer).items():
+                if name not in logged and name in str(error):
+                    close = ", ".join(difflib.get_close_matches(name, logged, n=3, cutoff=0))
+                    message = f"{owner}: {name!r} has not been logged. The nearest are {close}"
+                    raise UserError(message) from None
+            raise
+
+    def on_run_start(self) -> None:
+        trainer: Any = self.trainer
+        epochs = trainer.datamodule.stream.epochs_ended(trainer.global_step)
+        _set(self.epoch_progress.total, epochs)
+        _set(self.epoch_progress.current, epochs)
+        super().on_run_start()
+        # Lightning logs `self.log` values against this, and adds one after each step.
+        self.epoch_loop._batches_that_stepped = trainer.global_step + 1
+
+    def on_advance_start(self) -> None:
+        super().on_advance_start()
+        agree_to_stop(self.trainer)
+
+    def on_advance_end(self) -> None:
+        super().on_advance_end()
+        agree_to_stop(self.trainer)
 
 
 def call_hook(trainer: Trainer, name: str, *arguments: Any) -> None:
@@ -56,7 +78,8 @@ def call_hook(trainer: Trainer, name: str, *arguments: Any) -> None:
             hook(trainer, trainer.lightning_module, *arguments)
 
 
-def seed() -> int:
+def global_seed() -> int:
+    """What `seed_everything` was given, which Lightning keeps only in the environment."""
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
@@ -78,7 +101,8 @@ def total_steps(trainer: Trainer) -> int | None:
 def prepare(trainer: Trainer, stage: str) -> None:
     """Restate the trainer's limits and intervals in steps."""
     trainer.num_sanity_val_steps = 0
-    trainer.validate_loop.inference_mode = False
+    for evaluating in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        evaluating.inference_mode = False
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = CheckpointReader()
     if stage != "fit":
@@ -92,18 +116,14 @@ def prepare(trainer: Trainer, stage: str) -> None:
     if fit_loop.min_epochs and not trainer.min_steps:  # `min_steps` brings a `min_epochs` of 1
         fit_loop.epoch_loop.min_steps = _steps_in(fit_loop.min_epochs, stream.steps_per_epoch)
     fit_loop.min_epochs = 0
+    if stream.total_steps or is_dev_run(trainer):
+        fit_loop.max_epochs = -1
     if is_dev_run(trainer):
         trainer.val_check_interval = total or 1
     elif isinstance(interval := getattr(trainer, "val_check_interval", None), float):
         epochs = interval * (trainer.check_val_every_n_epoch or 1)
         trainer.val_check_interval = max(1, _steps_in(epochs, stream.steps_per_epoch))
     trainer.check_val_every_n_epoch = None
-
-
-def start(trainer: Trainer) -> None:
-    """Call once the state is restored, before the first step."""
-    # Lightning logs `self.log` values against this, and adds one after each step.
-    trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.global_step + 1
 
 
 def finish_step(trainer: Trainer) -> None:
@@ -128,6 +148,27 @@ def evaluation_follows(trainer: Trainer) -> bool:
     return due and not fit_loop.epoch_loop.val_loop.skip
 
 
+def evaluate_now(trainer: Trainer) -> None:
+    """Between steps, as Lightning does after one, so that its callbacks hear of it."""
+    # They may watch a metric of training, which has none yet.
+    strict = [callback for callback in trainer.early_stopping_callbacks if callback.strict]
+    for callback in strict:
+        callback.strict = False
+    trainer.validating = True
+    trainer.fit_loop.epoch_loop.val_loop.run()
+    trainer.training = True
+    for callback in strict:
+        callback.strict = True
+
+
+def monitors(trainer: Trainer) -> dict[str, str]:
+    """The metrics that Lightning's own callbacks need, each under a name for its callback."""
+    stoppers = [callback for callback in trainer.early_stopping_callbacks if callback.strict]
+    watching: list[Any] = [*stoppers, *trainer.checkpoint_callbacks]
+    names = [(type(c).__name__, getattr(c, "monitor", None)) for c in watching]
+    return {f"{kind}(monitor={name!r})": name for kind, name in names if name}
+
+
 def log(trainer: Trainer, metrics: Mapping[str, float]) -> None:
     """Give metrics to every logger and to monitoring callbacks, for the step under way or done."""
     values = {name: float(value) for name, value in metrics.items()}
@@ -145,19 +186,19 @@ def log(trainer: Trainer, metrics: Mapping[str, float]) -> None:
             _log.warning("%s could not log step %d: %s", type(logger).__name__, step, error)
 
 
-def save(module: DiffusionRL, checkpoint: dict[str, Any]) -> None:
-    checkpoint[checkpoint_files.KEY] = saved_state.collect(module, seed())
-
-
-def restore(module: DiffusionRL, checkpoint: dict[str, Any]) -> None:
-    saved_state.apply(module, checkpoint, seed())
+def restore(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     # Lightning's own loop state would replay or skip an evaluation, by where the save fell.
     checkpoint.pop("loops", None)
-    step, epoch_loop = checkpoint["global_step"], module.trainer.fit_loop.epoch_loop
+    checkpoint["epoch"] = 0  # `_Loop` counts them from the step
+    step, epoch_loop = checkpoint["global_step"], trainer.fit_loop.epoch_loop
     updates, batches = epoch_loop.manual_optimization.optim_step_progress, epoch_loop.batch_progress
-    for counter in (updates.total, batches.total):
-        vars(counter).update(dict.fromkeys(vars(counter), step))
+    _set(updates.total, step)
+    _set(batches.total, step)
     epoch_loop._batches_that_stepped = step
+
+
+def _set(counter: Any, count: int) -> None:
+    vars(counter).update(dict.fromkeys(vars(counter), count))
 
 
 def _steps_in(epochs: Any, steps_per_epoch: float) -> int:

@@ -6,24 +6,24 @@ import logging
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.cli import OptimizerCallable
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_only
 
+from lit_difrl.data.datamodule import DataModule
 from lit_difrl.errors import UserError
+from lit_difrl.policy import PolicyConfig
 from lit_difrl.runs.checkpoint_files import (
     FORMAT_VERSION,
-    KEY,
-    SCHEDULED_BLOCK_SIZE,
     lies_in,
     own_state,
 )
-
-if TYPE_CHECKING:
-    from lit_difrl.module import DiffusionRL
+from lit_difrl.training.objective import Objective
 
 log = logging.getLogger(__name__)
 
@@ -33,54 +33,60 @@ Change = tuple[str, str, str]
 """What has changed, why a resume is refused, and what a fork does."""
 
 
-def collect(module: DiffusionRL, seed: int) -> dict[str, Any]:
-    """Plain values and tensors only, so that loading them runs no code."""
-    trainer, frozen = module.trainer, module.objective.frozen_models()
+State = dict[str, Any]
+"""Plain values and tensors only, so that loading them runs no code."""
+
+
+def identify(
+    trainer: Trainer,
+    seed: int,
+    config: PolicyConfig,
+    parts: dict[str, torch.nn.Module],
+    optimizer: OptimizerCallable,
+) -> State:
+    """What a job must share with a checkpoint, to go on from it."""
+    folder, data = Path(config.name).expanduser(), None
+    if trainer.state.fn == TrainerFn.FITTING:
+        rows: DataModule = trainer.datamodule  # type: ignore[attr-defined]
+        data = {"fingerprint": rows.stream.fingerprint, "prompts_per_step": rows.prompts_per_step}
+    name = str(folder.resolve()) if folder.is_dir() else config.name
     return {
         "format": FORMAT_VERSION,
         "layout": layout(trainer),
         "seed": seed,
-        "policy": _policy_identity(module),
-        "shapes": {part: _shapes(module, part) for part in ("policy", "objective")},
-        "optimizer": optimizer_name(module),
-        "data": _data_identity(module) if trainer.state.fn == TrainerFn.FITTING else None,
-        "updater": module.updater.state_dict(),
-        "frozen": {name: model.state_dict() for name, model in frozen.items()},
-        "metrics": {name: float(value) for name, value in module.metrics.items()},
+        "policy": asdict(config) | {"name": name},
+        "shapes": {name: shapes(part) for name, part in parts.items()},
+        "optimizer": type(trial_optimizer(optimizer)).__name__,
+        "data": data,
     }
 
 
-def apply(module: DiffusionRL, checkpoint: dict[str, Any], seed: int) -> None:
-    """Check that the run can go on from `checkpoint`, and restore it. All ranks must call this."""
-    trainer, path = module.trainer, module.trainer.ckpt_path or "The checkpoint"
-    state = own_state(checkpoint, path)
+def admit(trainer: Trainer, checkpoint: dict[str, Any], now: State, objective: Objective) -> State:
+    """Refuse `checkpoint`, or cut it down to what this job can use. Gives our part of it."""
+    path = trainer.ckpt_path or "The checkpoint"
+    saved = own_state(checkpoint, path)
     if trainer.state.fn != TrainerFn.FITTING:
-        _check_policy(module, state, path)
-        _keep_fitting_weights(module, checkpoint)
+        _check_policy(saved, now, path)
         checkpoint.pop("callbacks", None)
-        module.policy.block_size = checkpoint.get(SCHEDULED_BLOCK_SIZE, module.policy.block_size)
-        return
-    if change := check(module, state, seed, path, is_resume(trainer)):
+    elif change := check(saved, now, path, is_resume(trainer)):
         if "state_dict" not in checkpoint:
             raise UserError(
                 f"{change}, so the shards of {path} do not fit. Undo the change, or start a new "
                 "run from the model that `lit-difrl export` makes of them."
             )
-        _keep_fitting_weights(module, checkpoint)
         checkpoint["optimizer_states"] = []
-    module.updater.load_state_dict(state["updater"])
-    module.metrics.update(state["metrics"])
-    for name, model in module.objective.frozen_models().items():
-        model.load_state_dict(state["frozen"].get(name), module.policy, module.backend.gather)
+    # An objective's own weights, such as a value model, come along only if it has the same.
+    if saved["shapes"]["objective"] != now["shapes"]["objective"]:
+        kept = {k: w for k, w in checkpoint["state_dict"].items() if not k.startswith("objective.")}
+        checkpoint["state_dict"] = kept | objective.state_dict(prefix="objective.")
+    return saved
 
 
-def check(
-    module: DiffusionRL, state: dict[str, Any], seed: int, path: object, resuming: bool
-) -> str | None:
+def check(saved: State, now: State, path: object, resuming: bool) -> str | None:
     """Refuse what a resume cannot honour, and warn a fork. Gives why the optimizer is lost."""
-    _check_policy(module, state, path)
-    changes = list(_lost_settings(module, state, seed))
-    if optimizer := _optimizer_change(module, state):
+    _check_policy(saved, now, path)
+    changes = list(_lost_settings(saved, now))
+    if optimizer := _optimizer_change(saved, now):
         changes.append(
             (optimizer, "the optimizer's state does not fit", "starts its optimizer anew")
         )
@@ -89,8 +95,7 @@ def check(
             raise UserError(
                 f"{change} since {path} was saved, so {harm}. Undo the change, or {HOW_TO_FORK}."
             )
-        if module.trainer.is_global_zero:
-            log.warning("%s, so this fork %s.", change, effect)
+        rank_zero_only(log.warning)("%s, so this fork %s.", change, effect)
     return optimizer
 
 
@@ -108,70 +113,53 @@ def is_resume(trainer: Trainer) -> bool:
     return trainer.ckpt_path is not None and lies_in(trainer.ckpt_path, trainer.default_root_dir)
 
 
-def _policy_identity(module: DiffusionRL) -> dict[str, Any]:
-    config = module.policy_config
-    folder = Path(config.name).expanduser()
-    return asdict(config) | {"name": str(folder.resolve()) if folder.is_dir() else config.name}
+def shapes(part: torch.nn.Module) -> dict[str, list[int]]:
+    return {name: list(getattr(p, "ds_shape", p.shape)) for name, p in part.named_parameters()}
 
 
-def _data_identity(module: DiffusionRL) -> dict[str, Any]:
-    data = module.data
-    return {"fingerprint": data.stream.fingerprint, "prompts_per_step": data.prompts_per_step}
+def trial_optimizer(make: OptimizerCallable) -> torch.optim.Optimizer:
+    """Over one weight: it shows the optimizer's class and settings, or what is wrong with them."""
+    groups: Any = [{"params": [torch.nn.Parameter(torch.ones(1, 1))]}]
+    try:
+        optimizer = make(groups)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UserError(f"model.optimizer: {error}") from error
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UserError(f"model.optimizer must give an optimizer, not {optimizer!r:.60}")
+    return optimizer
 
 
-def _shapes(module: DiffusionRL, part: str) -> dict[str, list[int]]:
-    parameters = getattr(module, part).named_parameters()
-    return {name: list(getattr(p, "ds_shape", p.shape)) for name, p in parameters}
-
-
-def optimizer_name(module: DiffusionRL) -> str:
-    return type(
-        module.make_optimizer([{"params": [torch.nn.Parameter(torch.ones(1, 1))]}])
-    ).__name__
-
-
-def _check_policy(module: DiffusionRL, state: dict[str, Any], path: object) -> None:
-    saved = state["policy"]
-    if _shapes(module, "policy") != state["shapes"]["policy"]:
+def _check_policy(saved: State, now: State, path: object) -> None:
+    policy = saved["policy"]
+    if saved["shapes"]["policy"] != now["shapes"]["policy"]:
         raise UserError(
             f"The weights in {path} do not fit model.policy. It was saved with name "
-            f"{saved['name']}, drafter {saved.get('drafter') or 'null'} and lora "
-            f"{saved['lora'] or 'null'}: use the run's own config.yaml."
+            f"{policy['name']}, drafter {policy.get('drafter') or 'null'} and lora "
+            f"{policy['lora'] or 'null'}: use the run's own config.yaml."
         )
 
 
-def _lost_settings(module: DiffusionRL, state: dict[str, Any], seed: int) -> Iterator[Change]:
+def _lost_settings(saved: State, now: State) -> Iterator[Change]:
     """The changes that a resume cannot honour, each with what it means for a fork."""
     place = "the run would lose its place in the data", "does not keep its place in the data"
-    saved, now = state["data"] or {}, _data_identity(module)
-    if saved.get("fingerprint", now["fingerprint"]) != now["fingerprint"]:
+    old, new = saved["data"] or now["data"], now["data"]
+    if old["fingerprint"] != new["fingerprint"]:
         yield "The training data (data.train, data.stages or a file they name) has changed", *place
-    if (size := saved.get("prompts_per_step")) not in (None, now["prompts_per_step"]):
-        yield f"data.prompts_per_step has changed from {size} to {now['prompts_per_step']}", *place
-    if state["seed"] != seed:
-        yield f"seed_everything has changed from {state['seed']} to {seed}", *place
-    policy = _policy_identity(module)
+    if (size := old["prompts_per_step"]) != new["prompts_per_step"]:
+        yield f"data.prompts_per_step has changed from {size} to {new['prompts_per_step']}", *place
+    if saved["seed"] != now["seed"]:
+        yield f"seed_everything has changed from {saved['seed']} to {now['seed']}", *place
     for name in ("name", "revision"):
-        if policy[name] != state["policy"][name]:
-            change = (
-                f"model.policy.{name} has changed from {state['policy'][name]} to {policy[name]}"
-            )
+        if (was := saved["policy"][name]) != now["policy"][name]:
+            change = f"model.policy.{name} has changed from {was} to {now['policy'][name]}"
             yield change, "the checkpoint would replace its weights", "keeps the saved weights"
 
 
-def _optimizer_change(module: DiffusionRL, state: dict[str, Any]) -> str | None:
-    if (name := optimizer_name(module)) != state["optimizer"]:
-        return f"model.optimizer has changed from {state['optimizer']} to {name}"
-    if _shapes(module, "objective") != state["shapes"]["objective"]:
+def _optimizer_change(saved: State, now: State) -> str | None:
+    if saved["optimizer"] != now["optimizer"]:
+        return f"model.optimizer has changed from {saved['optimizer']} to {now['optimizer']}"
+    if saved["shapes"]["objective"] != now["shapes"]["objective"]:
         return "The trained weights of model.objective have changed"
-    if state["layout"] and not layout(module.trainer):
+    if saved["layout"] and not now["layout"]:
         return "trainer.strategy has changed from ZeRO"
     return None
-
-
-def _keep_fitting_weights(module: DiffusionRL, checkpoint: dict[str, Any]) -> None:
-    """An objective's own weights, such as a value model, come along only if it has the same."""
-    saved, own = checkpoint["state_dict"], module.objective.state_dict(prefix="objective.")
-    if _shapes(module, "objective") != checkpoint[KEY]["shapes"]["objective"]:
-        kept = {name: w for name, w in saved.items() if not name.startswith("objective.")}
-        checkpoint["state_dict"] = kept | own

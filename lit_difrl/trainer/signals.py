@@ -31,6 +31,8 @@ class Signals:
         self.all = (signal.SIGTERM, signal.SIGINT, self.requeue_signal)
         self._before = {number: signal.getsignal(number) for number in self.all}
         self._interrupted = False
+        # Lightning's own handler would hear a SIGTERM before training starts, and then exit 0.
+        trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
 
     def listen(self, *signals: signal.Signals) -> None:
         _install(dict.fromkeys(signals, self._note))

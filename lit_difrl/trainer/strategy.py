@@ -155,6 +155,12 @@ class ZeRO(DeepSpeedStrategy):
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._module.validation_step(*args, **kwargs)
 
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._module.test_step(*args, **kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._module.predict_step(*args, **kwargs)
+
     def accumulate(self, compute_loss: Callable[[], Tensor], last: bool) -> None:
         """One forward and backward of the engine. It averages gradients over the ranks."""
         self.engine.set_gradient_accumulation_boundary(last)
@@ -173,6 +179,21 @@ class ZeRO(DeepSpeedStrategy):
         if any(p.ds_status != zero.ZeroParamStatus.NOT_AVAILABLE for p in parameters):  # type: ignore[attr-defined]
             self.engine.optimizer.empty_partition_cache()
         return zero.GatheredParameters(parameters)
+
+    @contextmanager
+    def whole_gradients(self) -> Iterator[None]:
+        """Show each weight's whole gradient as its `grad`, and keep any change. A collective."""
+        from deepspeed.utils import safe_get_full_grad, safe_set_full_grad
+
+        weights = [p for p in self._module.parameters() if p.requires_grad]
+        own, wholes = [p.grad for p in weights], list(map(safe_get_full_grad, weights))
+        for weight, whole in zip(weights, wholes, strict=True):
+            weight.grad = torch.empty_like(weight)
+            weight.grad.data = whole  # torch would refuse one that is not of the shard's shape
+        yield
+        for weight, before in zip(weights, own, strict=True):
+            shown, weight.grad = weight.grad, before
+            safe_set_full_grad(weight, shown)
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:

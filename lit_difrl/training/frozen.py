@@ -49,20 +49,19 @@ class Frozen:
             self.model = policy.plain_copy(dtype)
 
     @contextmanager
-    def use(self, policy: Policy) -> Iterator[Policy]:
-        """The model, on the policy's device."""
+    def use(
+        self, policy: Policy, device: torch.device, keep_head: bool = False
+    ) -> Iterator[Policy]:
+        """The model, on `device`. With `keep_head`, its head stays there when it is offloaded."""
         if self.model is None:
             with policy.adapter_off():
                 yield policy
             return
-        device = policy.device
-        if device.type == "cpu" and torch.cuda.is_initialized():  # ZeRO has offloaded the policy
-            device = torch.device("cuda", torch.cuda.current_device())
         try:
             yield self.model.to(device)
         finally:
             if self.offload:
-                self.model.to("cpu")
+                self.model.to("cpu").head.to(device if keep_head else "cpu")
 
     def refresh(self, policy: Policy, gather: Gather) -> None:
         """Become a copy of the policy as it is now. All ranks must call this."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from lit_difrl.data.stream import PromptStream
 from lit_difrl.errors import UserError
 from lit_difrl.policy import ModelInfo, Policy, PolicyConfig, inspect_model
 from lit_difrl.sampling import Decoding
@@ -18,10 +19,7 @@ from lit_difrl.training.forward import Forward
 from lit_difrl.training.frozen import Frozen
 from lit_difrl.training.head import Tokens
 from lit_difrl.training.step import Step
-from lit_difrl.types import Origin, Row, Sample
-
-if TYPE_CHECKING:
-    from lit_difrl.data.stream import PromptStream
+from lit_difrl.types import Configurable, Origin, Row, Sample
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +58,7 @@ class Setting:
             log.warning(f"{owner} leaves out {lacking} of {total} rows, which {_LACKING[field]}")
 
 
-class Objective(nn.Module):
+class Objective(Configurable, nn.Module):
     """What to optimise. A subclass needs only `prepare` and `loss`.
 
     A step calls `origins`, `prepare` and `annotate`, and then for each update `before_update`

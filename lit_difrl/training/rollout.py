@@ -5,21 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from lit_difrl import draws
+from lit_difrl.data.datamodule import DataModule
 from lit_difrl.data.encoding import encode_prompt, encode_response
 from lit_difrl.policy import Policy
-from lit_difrl.sampling import Decoding, Engine, Request
+from lit_difrl.sampling import Decoding, Engine, EngineConfig, Request
 from lit_difrl.sampling.sequence import whole_blocks
+from lit_difrl.training.backend import Backend
+from lit_difrl.training.frozen import Frozen
+from lit_difrl.training.objective import Objective
+from lit_difrl.training.step import Step
 from lit_difrl.types import Batch, Origin, Response, Row, Sample, Trajectory
-
-if TYPE_CHECKING:
-    from lit_difrl.data.datamodule import DataModule
-    from lit_difrl.module import DiffusionRL
-    from lit_difrl.training.backend import Backend
-    from lit_difrl.training.frozen import Frozen
-    from lit_difrl.training.step import Step
 
 
 @dataclass(frozen=True)
@@ -34,30 +30,61 @@ class Job:
     origin: Origin = "rollout"
 
 
-def roll_out(module: DiffusionRL, batch: Batch, step: Step) -> list[Sample]:
-    """This rank's share of a step's samples, in order."""
-    objective, longest = module.objective, module.data.max_prompt_tokens
-    jobs = [
-        Job(row, slot, index, draws.key(step.seed, step.number, slot, index, "token"), origin)
-        for slot, row in enumerate(batch.rows)
-        for origin in objective.origins(row, step.chance(slot))
-        for index in range(module.samples_per_prompt if origin == "rollout" else 1)
-    ]
-    offline = [term for _, _, term in objective.parts() if term.offline]
-    own, samples = module.ranks.share(jobs), []
-    for job in (job for job in own if job.origin != "rollout"):
-        # A reference that only stands in for a rollout follows the length schedule too.
-        whole = any(job.origin in term.origins(job.row, step.chance(job.slot)) for term in offline)
-        limit = None if whole else module.rollout.max_new_tokens
-        samples.append(reference(module.policy, job, longest, limit))
-    if any(job.origin == "rollout" for job in jobs):
-        with module.open_engine() as engine:
-            sampled = [job for job in own if job.origin == "rollout"]
-            for made in sample(engine, sampled, module.rollout, longest):
-                module.work["sampled"] += made.trajectory.length
-                samples.append(made)
-    places = {(job.slot, job.index, job.origin): place for place, job in enumerate(own)}
-    return sorted(samples, key=lambda s: places[s.slot, s.index, s.origin])
+@dataclass
+class Sampler:
+    """Makes and grades the samples of one step, or of one evaluation."""
+
+    step: Step
+    data: DataModule
+    engine: EngineConfig
+    poll: Callable[[], None]
+    """Called several times a second. It may raise to abandon the work."""
+
+    def roll_out(
+        self, batch: Batch, objective: Objective, decoding: Decoding, samples_per_prompt: int
+    ) -> list[Sample]:
+        """This rank's share of the batch's samples, in order."""
+        step, longest = self.step, self.data.max_prompt_tokens
+        jobs = [
+            Job(row, slot, index, step.key(slot, index, "token"), origin)
+            for slot, row in enumerate(batch.rows)
+            for origin in objective.origins(row, step.chance(slot))
+            for index in range(samples_per_prompt if origin == "rollout" else 1)
+        ]
+        offline = [term for _, _, term in objective.parts() if term.offline]
+        own, samples = step.ranks.share(jobs), []
+        for job in (job for job in own if job.origin != "rollout"):
+            # A reference that only stands in for a rollout follows the length schedule too.
+            whole = any(job.origin in x.origins(job.row, step.chance(job.slot)) for x in offline)
+            limit = None if whole else decoding.max_new_tokens
+            samples.append(reference(step.policy, job, longest, limit))
+        if any(job.origin == "rollout" for job in jobs):
+            with self.open_engine() as engine:
+                sampled = [job for job in own if job.origin == "rollout"]
+                for made in sample(engine, sampled, decoding, longest):
+                    step.work["sampled"] += made.trajectory.length
+                    samples.append(made)
+        places = {(job.slot, job.index, job.origin): place for place, job in enumerate(own)}
+        return sorted(samples, key=lambda s: places[s.slot, s.index, s.origin])
+
+    def grade(self, samples: Sequence[Sample], training: bool) -> None:
+        """Set the grade of every sampled response that has not been dropped."""
+        wanted = [s for s in samples if s.origin == "rollout" and not s.dropped]
+        trajectories = [s.trajectory for s in wanted]
+        responses = [Response(t.text, t.truncated, t.length, t.round_count) for t in trajectories]
+        grades = self.data.grade([s.row for s in wanted], responses, training, self.poll)
+        self.poll()  # a stop signal may have ended the graders too, and spoilt these grades
+        for graded, verdict in zip(wanted, grades, strict=True):
+            graded.grade = verdict
+
+    @contextmanager
+    def open_engine(self, frozen: Frozen | None = None) -> Iterator[Engine]:
+        """An engine on the current weights, or on a frozen model. All ranks must enter it."""
+        with whole_model(self.step.policy, self.step.backend, frozen) as model:
+            engine = Engine(model, self.engine, self.poll)
+            yield engine
+            engine.close()
+            self.step.work["forward"] += engine.forward_tokens
 
 
 def sample(
@@ -100,24 +127,11 @@ def reference(
     return Sample(job.row, job.slot, job.index, trajectory, origin=job.origin)
 
 
-def grade(
-    data: DataModule, samples: Sequence[Sample], training: bool, poll: Callable[[], None]
-) -> None:
-    """Set the grade of every sampled response that has not been dropped."""
-    wanted = [s for s in samples if s.origin == "rollout" and not s.dropped]
-    trajectories = [s.trajectory for s in wanted]
-    responses = [Response(t.text, t.truncated, t.length, t.round_count) for t in trajectories]
-    grades = data.grade([s.row for s in wanted], responses, training, poll)
-    poll()  # a stop signal may have ended the graders too, and spoilt these grades
-    for graded, verdict in zip(wanted, grades, strict=True):
-        graded.grade = verdict
-
-
 @contextmanager
 def whole_model(policy: Policy, backend: Backend, frozen: Frozen | None = None) -> Iterator[Policy]:
     """The policy itself if the engine can run it as it is, or else a copy for the `with` block."""
     with ExitStack() as stack:
-        model = stack.enter_context(frozen.use(policy)) if frozen else policy
+        model = stack.enter_context(frozen.use(policy, backend.device)) if frozen else policy
         unfit = backend.sharded or model.has_adapter or model.dtype != backend.compute_dtype
         if model is policy and unfit:
             model = model.sampling_copy(backend.compute_dtype, backend.device, backend.gather)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -38,6 +38,10 @@ class Step:
     work: Counter[str]
     _sums: dict[str, Any] = field(default_factory=dict)
     _counts: dict[str, Any] = field(default_factory=dict)
+
+    def afresh(self) -> Step:
+        """The same step, with nothing logged."""
+        return replace(self, _sums={}, _counts={})
 
     def key(self, *parts: int | str) -> int:
         return draws.key(self.seed, self.number, *parts)

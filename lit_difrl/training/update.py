@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from lit_difrl import draws
-from lit_difrl.errors import UserError, require
+from lit_difrl.errors import UserError, require, require_types
 from lit_difrl.policy.memory import is_out_of_memory, release_memory
-from lit_difrl.training.backend import Backend
 from lit_difrl.training.example import Example
 from lit_difrl.training.loss import micro_batch_loss, probes
 from lit_difrl.training.objective import Objective
@@ -46,6 +45,7 @@ class UpdateConfig:
     """Stop the run after this many updates in a row whose loss or gradient is not finite."""
 
     def __post_init__(self) -> None:
+        require_types("model.update", UpdateConfig, vars(self))
         norm = self.max_grad_norm
         require(
             "model.update",
@@ -138,7 +138,7 @@ class Updater:
                 if not is_out_of_memory(error):
                     raise
                 budget = step.micro_batch_tokens
-                if type(step.backend) is not Backend or budget <= SMALLEST_BUDGET:
+                if not step.backend.can_discard or budget <= SMALLEST_BUDGET:
                     raise UserError(
                         f"out of memory in the update. Lower model.update.micro_batch_tokens (now "
                         f"{budget}) or model.rollout.max_new_tokens, or set "

@@ -67,12 +67,12 @@ class SaveAt(StepCallback):
 class Interrupt(StepCallback):
     """Ends the evaluation once three responses are on the disk."""
 
-    def on_validation_start(self, trainer, module):
-        def watch():
-            if len(read_lines(module.evaluation_options.journal.folder / "unfinished-0.jsonl")) > 2:
-                raise Interrupted
+    def on_evaluation_start(self, trainer, module, options):
+        self.options = options
 
-        module.watchers.append(watch)
+    def on_poll(self, trainer, module):
+        if len(read_lines(self.options.journal.folder / "unfinished-0.jsonl")) > 2:
+            raise Interrupted
 
 
 @dataclass

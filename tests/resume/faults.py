@@ -20,8 +20,8 @@ class Signal(StepCallback):
     def __init__(self, name: str, step: int, phase: str, times: int = 1):
         self.number, self.step, self.phase, self.times = signal.Signals[name], step, phase, times
 
-    def on_train_start(self, trainer, module):
-        module.watchers.append(lambda: self._send(module))
+    def on_poll(self, trainer, module):
+        self._send(module)
 
     def on_update_end(self, trainer, module, update):
         self._send(module)

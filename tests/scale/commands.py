@@ -83,9 +83,9 @@ class Fault(StepCallback):
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
             resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
         elif self.kind == "endless-rollout":
-            module.watchers.append(lambda: time.sleep(3600))
+            self.on_poll = lambda *_: time.sleep(3600)
         elif self.kind == "slow-rollout":
-            module.watchers.append(lambda: self._dawdle(module))
+            self.on_poll = self._dawdle
         elif self.kind == "nan":
             _before_each_loss(module.objective, lambda: math.nan)
         elif self.kind == "out-of-memory":
@@ -95,16 +95,17 @@ class Fault(StepCallback):
         elif self.kind == "bug":
             _before_each_loss(module.objective, lambda: torch.ones(2) @ torch.ones(3))
         else:
-            module.watchers.insert(0, self._signal)
+            self.on_poll = self._signal
 
-    def _dawdle(self, module):
+    def _dawdle(self, trainer, module):
         """Goes on polling, as a long rollout does."""
         while True:
             time.sleep(0.1)
-            for watcher in module.watchers[:-1]:
-                watcher()
+            for other in trainer.callbacks:
+                if other is not self and hasattr(other, "on_poll"):
+                    other.on_poll(trainer, module)
 
-    def _signal(self):
+    def _signal(self, *_):
         if self.kind:
             number, self.kind = signal.Signals[self.kind], None
             os.kill(os.getpid(), number)

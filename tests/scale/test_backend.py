@@ -7,8 +7,8 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
+from lit_difrl.trainer.backends import choose_backend
 from lit_difrl.trainer.strategy import ZeRO
-from lit_difrl.training.backend import choose_backend
 from tests.scale.cluster import on_ranks
 from tests.scale.training import STAGES
 
@@ -34,7 +34,7 @@ class Script(LightningModule):
         self.norms, self.weights = [], []
 
     def setup(self, stage):
-        self.backend = choose_backend(self)
+        self.backend = choose_backend(self.trainer)
 
     def configure_optimizers(self):
         groups = [{"params": list(self.net[layer].parameters())} for layer in (0, 2)]

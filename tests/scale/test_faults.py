@@ -93,8 +93,10 @@ class Late(StepCallback):
 
     def on_train_start(self, trainer, module):
         self.late = trainer.global_rank == 1
-        module.watchers.append(lambda: self.sleep("rollout"))
         module.policy.head.register_forward_hook(lambda *_: self.sleep("update"))
+
+    def on_poll(self, trainer, module):
+        self.sleep("rollout")
 
     def sleep(self, phase):
         if self.late and phase == self.phase and (phase == "rollout" or torch.is_grad_enabled()):

@@ -1,11 +1,10 @@
 """The update on its own: a policy, an objective and an optimizer, with no training loop."""
 
 from collections import Counter
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
 
 from lit_difrl.policy import PolicyConfig, load_policy
 from lit_difrl.sampling import Decoding, Engine, Request
@@ -17,11 +16,7 @@ from lit_difrl.training.update import UpdateConfig, Updater
 from lit_difrl.types import Grade, Row, Sample, Trajectory
 
 FROZEN = partial(torch.optim.SGD, lr=0.0)
-
-
-@cache
-def _trainer(precision):
-    return Trainer(accelerator="cpu", precision=precision, barebones=True)
+DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16}
 
 
 def adam(lr):
@@ -48,7 +43,7 @@ class Bench:
     ):
         config = PolicyConfig(str(folder), **policy)
         self.policy, self.objective = load_policy(config).train(), objective
-        self.backend = Backend(_trainer(precision))
+        self.backend = Backend(self.policy.device, DTYPES[precision])
         objective.load(self.policy, config, self.backend.compute_dtype)
         self.updater = Updater(UpdateConfig(**{"max_grad_norm": None, **(update or {})}))
         trainable = [p for p in self.policy.parameters() if p.requires_grad]

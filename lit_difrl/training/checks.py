@@ -2,45 +2,44 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from lit_difrl.data.stream import PromptStream
 from lit_difrl.errors import require
-from lit_difrl.policy import inspect_model
+from lit_difrl.policy import PolicyConfig, inspect_model
 from lit_difrl.sampling import Decoding
 from lit_difrl.training.objective import Objective, Setting
 
-if TYPE_CHECKING:
-    from lit_difrl.module import DiffusionRL
 
-
-def check_settings(module: DiffusionRL, stage: str) -> None:
-    config, rollout = module.policy_config, module.rollout
+def check_decodings(config: PolicyConfig, decodings: dict[str, Decoding]) -> None:
+    """Each is under the name that a message gives it."""
     info = inspect_model(config.name, config.revision)
     (block_size, shift), drafted = info.grid(config), bool(config.drafter or info.drafter)
-
-    def check(name: str, decoding: Decoding) -> None:
+    for name, decoding in decodings.items():
         decoding.check(name, block_size, info.context)
         decoding.check_draft(name, (decoding.block_size or block_size) == 1 and shift, drafted)
 
-    for name, decoding in module.evaluation.items():
-        check(f"model.evaluation.{name}", decoding)
-    if stage != "fit":
-        return
-    if not module.objective.offline:
-        check("model.rollout", rollout)
+
+def check_training(
+    config: PolicyConfig,
+    objective: Objective,
+    rollout: Decoding,
+    samples_per_prompt: int,
+    stream: PromptStream,
+) -> None:
+    if not objective.offline:
+        check_decodings(config, {"model.rollout": rollout})
+    info = inspect_model(config.name, config.revision)
+    (block_size, shift), drafted = info.grid(config), bool(config.drafter or info.drafter)
     require(
         "model",
-        (module.samples_per_prompt >= 1, "samples_per_prompt must be at least 1"),
+        (samples_per_prompt >= 1, "samples_per_prompt must be at least 1"),
         (
             rollout.block_size in (None, block_size),
             f"rollout.block_size ({rollout.block_size}) differs from the policy's ({block_size}), "
             "on which it is trained. Set model.policy.block_size instead",
         ),
     )
-    module.lr_schedule.check(module.total_steps)
     causal = block_size == 1 and shift
-    stream = module.data.stream
-    for _, _, term in module.objective.parts():
+    for _, _, term in objective.parts():
         require(
             type(term).__name__,
             (drafted or not term.drafts, "it trains a drafter, so set model.policy.drafter"),
@@ -55,4 +54,4 @@ def check_settings(module: DiffusionRL, stage: str) -> None:
                 "the logits. Freeze them, or keep them out of the objective",
             ),
         )
-    module.objective.check(Setting(info, rollout, module.samples_per_prompt, stream, causal))
+    objective.check(Setting(info, rollout, samples_per_prompt, stream, causal))
