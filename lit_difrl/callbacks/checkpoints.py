@@ -17,9 +17,9 @@ from lightning.pytorch.callbacks import Checkpoint
 from lit_difrl.errors import UserError, require
 from lit_difrl.evaluation.result import saved_scores
 from lit_difrl.policy import save_policy
-from lit_difrl.report.files import saved_step
 from lit_difrl.runs import checkpoint_files
 from lit_difrl.runs import folder as folders
+from lit_difrl.runs.files import saved_step
 from lit_difrl.trainer import checkpoint_io, loop, saved_state
 from lit_difrl.types import Batch
 

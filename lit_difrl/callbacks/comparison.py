@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, cast
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lit_difrl.display.commands import short_path
 from lit_difrl.errors import Interrupted, require
 from lit_difrl.evaluation.comparison import compare, plan
 from lit_difrl.evaluation.comparison_table import save_comparison
-from lit_difrl.report.commands import short_path
-from lit_difrl.report.files import saved_step
+from lit_difrl.runs.files import saved_step
 from lit_difrl.runs.folder import FINAL
 from lit_difrl.trainer.watchdog import asked_to_stop
 

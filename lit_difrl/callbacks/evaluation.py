@@ -12,10 +12,10 @@ from lightning.pytorch import Trainer
 from lit_difrl.callbacks.base import StepCallback
 from lit_difrl.errors import UserError, require
 from lit_difrl.evaluation import EvaluationOptions, EvaluationResult
-from lit_difrl.evaluation.journal import Journal
 from lit_difrl.evaluation.stages import StageMatrix
 from lit_difrl.evaluation.summary import check_monitor
 from lit_difrl.evaluation.validation import report_validation
+from lit_difrl.runs.journal import Journal
 from lit_difrl.types import Batch
 
 log = logging.getLogger(__name__)

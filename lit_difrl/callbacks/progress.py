@@ -14,11 +14,11 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from rich.console import Console
 
+from lit_difrl.display.commands import short_path
+from lit_difrl.display.numbers import count, metric, number
 from lit_difrl.errors import require
 from lit_difrl.evaluation.scoring import deciding_figure
-from lit_difrl.report.commands import short_path
 from lit_difrl.report.ending import Ending, print_facts
-from lit_difrl.report.numbers import count, metric, number
 from lit_difrl.report.status import Status, shown_live
 from lit_difrl.sampling import Decoding
 from lit_difrl.trainer.saved_state import is_resume

@@ -11,8 +11,8 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from lit_difrl.errors import UserError
-from lit_difrl.report.files import write_whole
 from lit_difrl.runs import folder as folders
+from lit_difrl.runs.files import write_whole
 from lit_difrl.runs.lock import RunLock
 from lit_difrl.runs.metrics import MetricsFile
 from lit_difrl.trainer import saved_state

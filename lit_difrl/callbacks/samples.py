@@ -13,8 +13,9 @@ from lightning.pytorch import Trainer
 
 from lit_difrl.callbacks.base import StepCallback
 from lit_difrl.errors import require
-from lit_difrl.evaluation.records import json_line, sample_record, score_records
-from lit_difrl.report.files import SampleKind, samples_path, samples_paths, write_whole
+from lit_difrl.evaluation.result import score_records
+from lit_difrl.runs.files import SampleKind, samples_path, samples_paths, write_whole
+from lit_difrl.runs.samples import json_line, sample_record
 from lit_difrl.types import Sample
 
 if TYPE_CHECKING:

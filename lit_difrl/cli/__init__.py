@@ -35,7 +35,7 @@ def main(argv: list[str] | None = None) -> None:
         _dispatch(sys.argv[1:] if argv is None else argv)
         sys.stdout.flush()
     except UserError as error:
-        from lit_difrl.report.text import printable
+        from lit_difrl.display.text import printable
 
         print(f"error: {printable(str(error))}", file=sys.stderr)
         raise SystemExit(2) from None

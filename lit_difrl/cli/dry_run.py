@@ -12,11 +12,11 @@ from lightning.pytorch import Callback, Trainer
 
 from lit_difrl.callbacks.checkpoints import Checkpoints
 from lit_difrl.data.encoding import encode_prompt
+from lit_difrl.display.commands import short_path
+from lit_difrl.display.numbers import count
 from lit_difrl.errors import UserError
 from lit_difrl.module import DiffusionRL
-from lit_difrl.report.commands import short_path
 from lit_difrl.report.ending import print_facts
-from lit_difrl.report.numbers import count
 from lit_difrl.runs import checkpoint_files, shards
 from lit_difrl.runs import folder as folders
 from lit_difrl.trainer import loop, saved_state

@@ -36,9 +36,9 @@ def main(argv: list[str]) -> None:
         raise UserError(f"{folder} already exists. Give a new or empty folder.")
 
     from lit_difrl.cli.messages import plain_messages
+    from lit_difrl.display.commands import short_path
+    from lit_difrl.display.text import printable
     from lit_difrl.policy import save_policy
-    from lit_difrl.report.commands import short_path
-    from lit_difrl.report.text import printable
     from lit_difrl.runs.trained import load_trained
 
     with plain_messages():

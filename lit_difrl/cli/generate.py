@@ -15,8 +15,8 @@ from rich.live import Live
 from rich.text import Text
 
 from lit_difrl.cli.responses import print_response, speed_line
+from lit_difrl.display.text import printable
 from lit_difrl.report.terminal import DenoisingView
-from lit_difrl.report.text import printable
 from lit_difrl.sampling import Decoding
 from lit_difrl.sampling.generation import load
 from lit_difrl.types import Trajectory

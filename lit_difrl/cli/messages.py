@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, TextIO
 
-from lit_difrl.report.text import printable
+from lit_difrl.display.text import printable
 
 _NOT_APPLICABLE = (
     r"`isinstance\(treespec, LeafSpec\)` is deprecated",

@@ -6,11 +6,11 @@ import argparse
 import csv
 from pathlib import Path
 
+from lit_difrl.display.commands import short_path
+from lit_difrl.display.text import printable
 from lit_difrl.errors import UserError
-from lit_difrl.report.commands import short_path
-from lit_difrl.report.files import METRICS, RESULTS
 from lit_difrl.report.page import is_report, write_report
-from lit_difrl.report.text import printable
+from lit_difrl.runs.files import METRICS, RESULTS
 
 
 def main(argv: list[str]) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from lit_difrl.evaluation.records import token_texts
-from lit_difrl.report.text import printable
+from lit_difrl.display.text import printable
+from lit_difrl.runs.samples import token_texts
 from lit_difrl.types import Trajectory
 
 COLOURS = ("cyan", "yellow", "magenta", "green")

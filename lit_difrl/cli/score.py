@@ -15,8 +15,8 @@ from typing import Any, TextIO
 
 from lit_difrl.cli.score_input import Entry, read_entries
 from lit_difrl.data.source import Source
+from lit_difrl.display.text import printable
 from lit_difrl.errors import UserError
-from lit_difrl.report.text import printable
 from lit_difrl.rewards import Grade, GraderPool, GraderSpec
 from lit_difrl.rewards.records import has_grading_record, json_safe
 from lit_difrl.rewards.spec import BUILT_IN

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from lit_difrl.display.numbers import count
 from lit_difrl.evaluation.comparison import Figures
 from lit_difrl.evaluation.table import print_table
-from lit_difrl.report.files import write_whole
-from lit_difrl.report.numbers import count
+from lit_difrl.runs.files import write_whole
 
 FILE = "comparison.json"
 FORMAT_VERSION = 1

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from lit_difrl.runs.samples import sample_record
 from lit_difrl.types import Sample
 
 Mode = Literal["max", "min"]
@@ -47,3 +49,10 @@ def saved_scores(result: EvaluationResult) -> list[dict[str, Any]]:
         for s in result.scores
         if s.model == "policy"
     ]
+
+
+def score_records(score: SetScore, tokenizer: Any) -> Iterator[dict[str, Any]]:
+    """A line for each of the score's samples, with the decoding that gave it."""
+    shared = {"set": score.set, "decoding": score.decoding, "model": score.model}
+    for sample in score.samples:
+        yield shared | sample_record(sample, tokenizer) | {"settings": score.settings}

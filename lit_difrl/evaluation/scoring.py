@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from lit_difrl import draws
 from lit_difrl.evaluation.held_out import measure
-from lit_difrl.evaluation.journal import Finished, Journal, Place
 from lit_difrl.evaluation.result import EvaluationResult, Mode, Model, SetScore
 from lit_difrl.evaluation.summary import named_metrics, sampling_speed, summarise
 from lit_difrl.policy import Policy
+from lit_difrl.runs.journal import Finished, Journal, Place
 from lit_difrl.sampling import Decoding, Engine
 from lit_difrl.trainer import loop
 from lit_difrl.training import rollout

@@ -11,7 +11,7 @@ from typing import Any
 
 from lit_difrl.evaluation.result import EvaluationResult
 from lit_difrl.evaluation.table import print_table
-from lit_difrl.report.files import write_whole
+from lit_difrl.runs.files import write_whole
 
 log = logging.getLogger(__name__)
 

@@ -14,10 +14,10 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lit_difrl.errors import UserError
-from lit_difrl.evaluation.journal import Finished
 from lit_difrl.evaluation.result import SetScore
 from lit_difrl.health import response_shape
 from lit_difrl.rewards.tally import Tally
+from lit_difrl.runs.journal import Finished
 from lit_difrl.types import Sample
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from lit_difrl.report.text import printable
+from lit_difrl.display.text import printable
 
 
 def print_table(

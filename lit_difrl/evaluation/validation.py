@@ -7,13 +7,13 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from lit_difrl.evaluation.records import json_line, score_records
-from lit_difrl.evaluation.result import EvaluationResult, SetScore, saved_scores
+from lit_difrl.display.commands import short_path
+from lit_difrl.display.text import printable
+from lit_difrl.evaluation.result import EvaluationResult, SetScore, saved_scores, score_records
 from lit_difrl.evaluation.summary import HELD_OUT
 from lit_difrl.evaluation.table import print_table
-from lit_difrl.report.commands import short_path
-from lit_difrl.report.files import write_whole
-from lit_difrl.report.text import printable
+from lit_difrl.runs.files import write_whole
+from lit_difrl.runs.samples import json_line
 
 if TYPE_CHECKING:
     from lit_difrl.module import DiffusionRL

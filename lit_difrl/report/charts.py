@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
-from lit_difrl.report.files import Points
-from lit_difrl.report.numbers import number
+from lit_difrl.display.numbers import number
+from lit_difrl.runs.files import Points
 
 WIDTH, HEIGHT = 400, 224
 LEFT, RIGHT, TOP, BOTTOM = 46, 384, 12, 186

@@ -10,13 +10,13 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from lit_difrl.display.commands import command, generate_command, short_path
+from lit_difrl.display.numbers import duration, metric
+from lit_difrl.display.text import printable
 from lit_difrl.errors import UserError
 from lit_difrl.evaluation.comparison_table import print_comparison, read_comparison
 from lit_difrl.policy import inspect_model
-from lit_difrl.report.commands import command, generate_command, short_path
-from lit_difrl.report.files import best_point, read_metrics, saved_step
-from lit_difrl.report.numbers import duration, metric
-from lit_difrl.report.text import printable
+from lit_difrl.runs.files import best_point, read_metrics, saved_step
 from lit_difrl.types import Row
 
 

@@ -9,8 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lit_difrl.report.files import is_validation, samples_paths
-from lit_difrl.report.text import printable
+from lit_difrl.display.text import printable
+from lit_difrl.runs.files import is_validation, samples_paths
 
 T = TypeVar("T")
 Excerpt = dict[str, Any]

@@ -12,9 +12,9 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 
 from lit_difrl.report import charts, tables
 from lit_difrl.report.excerpts import read_excerpts
-from lit_difrl.report.files import write_whole
 from lit_difrl.report.run import read_runs
 from lit_difrl.report.sections import sections
+from lit_difrl.runs.files import write_whole
 
 _ASSETS = Path(__file__).with_name("assets")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
-from lit_difrl.report.files import Points, is_validation, read_metrics, read_results
-from lit_difrl.report.numbers import FIRST_DRAFT
+from lit_difrl.display.numbers import FIRST_DRAFT
+from lit_difrl.runs.files import Points, is_validation, read_metrics, read_results
 
 
 @dataclass(frozen=True)

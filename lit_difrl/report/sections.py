@@ -5,10 +5,10 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterable
 
+from lit_difrl.display.numbers import ACCEPTANCE, is_share
 from lit_difrl.report.charts import Chart, Series, thinned
-from lit_difrl.report.files import Points
-from lit_difrl.report.numbers import ACCEPTANCE, is_share
 from lit_difrl.report.run import Run
+from lit_difrl.runs.files import Points
 
 PHASES = {"time/rollout": "sampling", "time/grade": "grading", "time/update": "updating"}
 _HELD_OUT = {

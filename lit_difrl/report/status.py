@@ -18,7 +18,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from lit_difrl.report.numbers import FIRST_DRAFT, duration, metric, number
+from lit_difrl.display.numbers import FIRST_DRAFT, duration, metric, number
 
 _SHOWN = {
     "train/loss": "loss",

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from statistics import fmean
 
-from lit_difrl.report.files import best_point
-from lit_difrl.report.numbers import FIRST_DRAFT, duration, metric, number
+from lit_difrl.display.numbers import FIRST_DRAFT, duration, metric, number
 from lit_difrl.report.run import Run
 from lit_difrl.report.sections import PHASES, cost_metric
+from lit_difrl.runs.files import best_point
 
 SCORE_COLUMNS = {
     "accuracy": "Accuracy",

@@ -9,7 +9,7 @@ from itertools import groupby
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
 
-from lit_difrl.report.text import printable
+from lit_difrl.display.text import printable
 
 MASK = "░"
 _STYLES = {"masked": "dim", "new": "bold reverse cyan", "old": ""}

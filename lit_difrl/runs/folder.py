@@ -10,10 +10,10 @@ import time
 from itertools import count
 from pathlib import Path
 
+from lit_difrl.display.commands import command, short_path
 from lit_difrl.errors import UserError
-from lit_difrl.report.commands import command, short_path
-from lit_difrl.report.files import write_whole
 from lit_difrl.runs import checkpoint_files
+from lit_difrl.runs.files import write_whole
 
 log = logging.getLogger(__name__)
 

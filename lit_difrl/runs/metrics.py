@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning.pytorch.loggers import Logger
 
-from lit_difrl.report.files import write_whole
+from lit_difrl.runs.files import write_whole
 from lit_difrl.runs.folder import METRICS
 
 log = logging.getLogger(__name__)

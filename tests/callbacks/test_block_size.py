@@ -10,7 +10,7 @@ from lit_difrl.callbacks import Evaluation, Schedules, StepCallback
 from lit_difrl.errors import Interrupted, UserError
 from lit_difrl.objectives import DPO
 from lit_difrl.policy import Lora, PolicyConfig
-from lit_difrl.report.files import best_point
+from lit_difrl.runs.files import best_point
 from lit_difrl.runs.trained import load_trained
 from lit_difrl.sampling import Decoding
 from lit_difrl.schedules import Ramp

@@ -6,8 +6,8 @@ import pytest
 
 from lit_difrl.callbacks import Evaluation
 from lit_difrl.errors import Interrupted, UserError
-from lit_difrl.evaluation.journal import Journal
 from lit_difrl.policy import PolicyConfig
+from lit_difrl.runs.journal import Journal
 from lit_difrl.sampling import Decoding, EngineConfig
 from lit_difrl.training.ranks import Ranks
 from tests.evaluation.helpers import SAMPLED, Interrupt, read_lines, untimed, write_lines

@@ -10,10 +10,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from lit_difrl.evaluation import EvaluationResult, SetScore
-from lit_difrl.evaluation.journal import Finished
-from lit_difrl.evaluation.records import json_line, sample_record, token_texts
 from lit_difrl.evaluation.stages import StageMatrix
 from lit_difrl.evaluation.summary import named_metrics, sampling_speed, summarise
+from lit_difrl.runs.journal import Finished
+from lit_difrl.runs.samples import json_line, sample_record, token_texts
 from lit_difrl.types import Grade, Row, Sample, Trajectory
 from tests.tiny import tiny_tokenizer
 

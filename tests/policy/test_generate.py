@@ -9,10 +9,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_difrl.cli.generate import main
 from lit_difrl.cli.responses import COLOURS, coloured, print_response, speed_line
+from lit_difrl.display.text import printable
 from lit_difrl.errors import UserError
 from lit_difrl.policy import save_policy
 from lit_difrl.report.terminal import DenoisingView
-from lit_difrl.report.text import printable
 from lit_difrl.sampling import Decoding
 from lit_difrl.sampling.generation import load
 from lit_difrl.types import Trajectory

@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import cache
 
 from lit_difrl.evaluation import SetScore
-from lit_difrl.evaluation.records import json_line, score_records
-from lit_difrl.report.files import samples_path, write_whole
+from lit_difrl.evaluation.result import score_records
+from lit_difrl.runs.files import samples_path, write_whole
+from lit_difrl.runs.samples import json_line
 from lit_difrl.types import Grade, Row, Sample, Trajectory
 from tests.tiny import tiny_tokenizer
 

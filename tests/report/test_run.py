@@ -11,10 +11,10 @@ from collections import deque
 import pytest
 
 from lit_difrl.callbacks import Progress, Samples, StepCallback
+from lit_difrl.display.commands import command
+from lit_difrl.display.numbers import number
 from lit_difrl.errors import UserError
-from lit_difrl.report.commands import command
 from lit_difrl.report.ending import Ending
-from lit_difrl.report.numbers import number
 from lit_difrl.report.status import Status
 from tests.report.folders import write_metrics
 from tests.runs import Run, lit_difrl

@@ -4,7 +4,7 @@ import re
 
 from lit_difrl import load
 from lit_difrl.cli import main
-from lit_difrl.report.text import printable
+from lit_difrl.display.text import printable
 from tests.report.terminal import cursor_is_visible, ever_shown, left_on_screen, received, terminal
 from tests.runs import Run
 

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from lit_difrl.errors import UserError
-from lit_difrl.evaluation.records import FORMAT_VERSION, json_line, sample_record
 from lit_difrl.policy import Policy
+from lit_difrl.runs.samples import FORMAT_VERSION, json_line, sample_record
 from lit_difrl.training.ranks import Ranks
 from lit_difrl.types import Sample, Trajectory
 

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
-from lit_difrl.evaluation.result import SetScore
 from lit_difrl.rewards import grading_record
 from lit_difrl.types import Sample
 
@@ -45,13 +43,6 @@ def sample_record(sample: Sample, tokenizer: Any, regradable: bool = True) -> di
         "rounds": trajectory.rounds[: trajectory.length],
     }
     return record | grading_record(row) if regradable else record
-
-
-def score_records(score: SetScore, tokenizer: Any) -> Iterator[dict[str, Any]]:
-    """A line for each of the score's samples, with the decoding that gave it."""
-    shared = {"set": score.set, "decoding": score.decoding, "model": score.model}
-    for sample in score.samples:
-        yield shared | sample_record(sample, tokenizer) | {"settings": score.settings}
 
 
 def json_line(record: dict[str, Any]) -> str:

@@ -1,0 +1,1 @@
+"""Text, numbers and commands as people read them. Nothing here imports torch."""
