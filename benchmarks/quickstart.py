@@ -10,14 +10,14 @@ quickstart_parallel from quickstart_rl. Any other arguments go to `lit-difrl fit
 from __future__ import annotations
 
 import argparse
-import csv
 import os
 import statistics
 import subprocess
 import sys
 import time
-from collections import defaultdict
 from pathlib import Path
+
+from lit_difrl.runs.files import read_metrics
 
 STARTS_FROM = {"quickstart_rl": "quickstart", "quickstart_parallel": "quickstart_rl"}
 
@@ -33,16 +33,7 @@ def fit(arguments: list[str]) -> tuple[float, float]:
     return time.perf_counter() - started, usage.ru_maxrss * unit / 1e9
 
 
-def columns(run: Path) -> dict[str, dict[int, float]]:
-    found: dict[str, dict[int, float]] = defaultdict(dict)
-    with (run / "metrics.csv").open(newline="") as file:
-        for row in csv.DictReader(file):
-            for name in filter(row.get, row):
-                found[name][int(row["step"])] = float(row[name])
-    return found
-
-
-def overhead(metrics: dict[str, dict[int, float]]) -> float:
+def overhead(metrics: dict[str, dict[float, float]]) -> float:
     """The median share of a step that is not sampling, grading or the update."""
     hours, shares = metrics["cost/device_hours"], []
     for step in list(metrics["time/update"])[1:]:
@@ -65,7 +56,7 @@ def main() -> None:
         if earlier := STARTS_FROM.get(options.recipe):
             arguments += [f"--model.policy.name={options.folder}/{earlier}-{seed}/best"]
         seconds, peak = fit([*arguments, f"--trainer.default_root_dir={run}", *further])
-        metrics = columns(run)
+        metrics = {name: dict(points) for name, points in read_metrics(run).items()}
         print(
             f"seed {seed}: {seconds:.0f} s, {peak:.2f} GB, overhead {overhead(metrics):.2%}, "
             f"largest logprob_gap {max(metrics['train/logprob_gap'].values()):.1e}"

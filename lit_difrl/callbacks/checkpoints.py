@@ -2,35 +2,28 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lit_difrl.errors import UserError, require
+from lit_difrl.evaluation import EvaluationResult
 from lit_difrl.evaluation.result import saved_scores
+from lit_difrl.module import DiffusionRL
 from lit_difrl.policy import save_policy
-from lit_difrl.runs import checkpoint_files
+from lit_difrl.runs import files
 from lit_difrl.runs import folder as folders
-from lit_difrl.runs.files import saved_step
 from lit_difrl.trainer import checkpoint_io, loop, saved_state
 from lit_difrl.types import Batch
 
-if TYPE_CHECKING:
-    from lit_difrl.evaluation import EvaluationResult
-    from lit_difrl.module import DiffusionRL
-
 log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
-"""Of best.json, final.json and snapshot.json."""
 
 
 class Checkpoints(Checkpoint):
@@ -66,22 +59,22 @@ class Checkpoints(Checkpoint):
         )
         self._due = False
 
-    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, module: DiffusionRL) -> None:
         self._folder = Path(trainer.default_root_dir)
         self._saved_step = trainer.global_step if saved_state.is_resume(trainer) else 0
         self._saved_at = time.monotonic()
         # From the disk, since best/ may be newer than the checkpoint.
-        self._best = module.ranks.gather(_read_record(self._folder / folders.BEST / "best.json"))[0]
+        self._best = module.ranks.gather(files.BEST_JSON.read(self._folder / files.BEST))[0]
         if not trainer.ckpt_path and not self._best.get("step"):
             self._best = {}
 
     def on_train_batch_end(
-        self, trainer: Trainer, module: Any, outputs: Any, batch: Batch, index: int
+        self, trainer: Trainer, module: DiffusionRL, outputs: Any, batch: Batch, index: int
     ) -> None:
         step, minutes = trainer.global_step, (time.monotonic() - self._saved_at) / 60
         if _is_multiple(step, self.snapshot_every_n_steps):
-            snapshot = self._folder / folders.SNAPSHOTS / f"step-{step:06d}"
-            _save_model(module, snapshot, "snapshot.json", {"step": step})
+            snapshot = self._folder / files.SNAPSHOTS / f"step-{step:06d}"
+            _save_model(module, snapshot, files.SNAPSHOT_JSON, step=step)
         late = module.ranks.gather(minutes >= (self.every_n_minutes or math.inf))[0]
         ends_epoch = self.every_epoch and batch.ends_epoch
         self._due = late or ends_epoch or _is_multiple(step, self.every_n_steps)
@@ -112,21 +105,21 @@ class Checkpoints(Checkpoint):
             **basis,
             "scores": saved_scores(result),
         }
-        _save_model(module, self._folder / folders.BEST, "best.json", self._best)
+        _save_model(module, self._folder / files.BEST, files.BEST_JSON, **self._best)
 
-    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, module: DiffusionRL) -> None:
         if trainer.state.fn == "fit" and (self._due or self.every_n_steps is None):
             self._save(trainer, module)
 
     def on_interruption(self, trainer: Trainer, module: DiffusionRL, cause: Exception) -> None:
         self._save(trainer, module)
 
-    def on_train_end(self, trainer: Trainer, module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, module: DiffusionRL) -> None:
         self._save(trainer, module)
-        final, step = self._folder / folders.FINAL, trainer.global_step
-        written = module.ranks.gather(saved_step(final))[0]
+        final, step = self._folder / files.FINAL, trainer.global_step
+        written = module.ranks.gather(files.final_step(self._folder))[0]
         if written != step or not saved_state.is_resume(trainer):
-            _save_model(module, final, "final.json", {"step": step})
+            _save_model(module, final, files.FINAL_JSON, step=step)
 
     def _improves(self, trainer: Trainer, value: float, basis: dict[str, Any]) -> bool:
         """A tie goes to the later step."""
@@ -154,23 +147,17 @@ class Checkpoints(Checkpoint):
                 checkpoint_io.write(trainer, draft)
             with _on_all_ranks(module, path):
                 if trainer.is_global_zero:
-                    _discard(path)  # a damaged one, which a resume went around
+                    folders.discard(path)  # a damaged one, which a resume went around
                     draft.rename(path)
-                    self._prune(step)
+                    if self.keep is not None:
+                        folders.prune(self._folder, step, self.keep)
         finally:
             if trainer.is_global_zero:
                 folders.remove(draft)
         self._saved_step, self._saved_at = step, time.monotonic()
 
-    def _prune(self, step: int) -> None:
-        if self.keep is not None:
-            paths = [path for n, path in folders.checkpoints(self._folder).items() if n <= step]
-            kept = list(filter(checkpoint_files.is_whole, paths))[-self.keep :]
-            for path in paths[: paths.index(kept[0])] if kept else ():
-                _discard(path)
 
-
-def _save_model(module: DiffusionRL, folder: Path, name: str, record: dict[str, Any]) -> None:
+def _save_model(module: DiffusionRL, folder: Path, record: files.JsonFile, **fields: Any) -> None:
     """All ranks gather the weights, and rank 0 writes them."""
     trainer, weights = module.trainer, {}
     if loop.is_dev_run(trainer):
@@ -178,10 +165,11 @@ def _save_model(module: DiffusionRL, folder: Path, name: str, record: dict[str, 
     for key, weight in module.policy.whole_weights(module.backend.gather):
         if trainer.is_global_zero:
             weights[key] = weight.to("cpu", copy=module.backend.sharded)
-    text = json.dumps({"version": FORMAT_VERSION, **record}, indent=2) + "\n"
     with _on_all_ranks(module, folder):
         if trainer.is_global_zero:
-            save_policy(module.policy, folder, weights, extra_files={name: text})
+            save_policy(
+                module.policy, folder, weights, extra_files={record.name: record.text(**fields)}
+            )
 
 
 @contextmanager
@@ -199,19 +187,6 @@ def _on_all_ranks(module: DiffusionRL, path: Path) -> Iterator[None]:
             f"{failures[0].rstrip('.')}. What was saved before is whole: fix this, then resume "
             "with --ckpt_path last."
         )
-
-
-def _discard(path: Path) -> None:
-    """Out of sight first, so that a kill leaves no half of a folder under its name."""
-    if path.exists():
-        folders.remove(path.rename(path.with_name(f".{path.name}.discarded.partial")))
-
-
-def _read_record(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_text(encoding="utf-8")))
-    except (OSError, ValueError, TypeError):
-        return {}
 
 
 def _is_multiple(step: int, interval: int | None) -> bool:

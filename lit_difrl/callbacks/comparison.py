@@ -6,20 +6,17 @@ import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
 
 from lit_difrl.display.commands import short_path
 from lit_difrl.errors import Interrupted, require
 from lit_difrl.evaluation.comparison import compare, plan
 from lit_difrl.evaluation.comparison_table import save_comparison
-from lit_difrl.runs.files import saved_step
-from lit_difrl.runs.folder import FINAL
+from lit_difrl.module import DiffusionRL
+from lit_difrl.runs.files import FINAL, final_step
 from lit_difrl.trainer.watchdog import asked_to_stop
-
-if TYPE_CHECKING:
-    from lit_difrl.module import DiffusionRL
 
 log = logging.getLogger(__name__)
 
@@ -45,18 +42,18 @@ class Comparison(Callback):
         self._choices = {"max_new_tokens": [max_new_tokens]}
         self._interrupted = False
 
-    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+    def setup(self, trainer: Trainer, module: DiffusionRL, stage: str) -> None:
         self._interrupted = False
         plan(self.against, self._choices)  # A wrong name is refused before any training.
 
     def on_interruption(self, trainer: Trainer, module: DiffusionRL, cause: Exception) -> None:
         self._interrupted = True
 
-    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
+    def on_fit_end(self, trainer: Trainer, module: DiffusionRL) -> None:
         folder, step = Path(trainer.default_root_dir), trainer.global_step
-        if self._interrupted or not trainer.is_global_zero or saved_step(folder / FINAL) != step:
+        if self._interrupted or not trainer.is_global_zero or final_step(folder) != step:
             return
-        data, final = cast("DiffusionRL", module).data, short_path(folder / FINAL)
+        data, final = module.data, short_path(folder / FINAL)
         if not data.eval_sets:
             log.warning("There is no comparison, because data.eval has no prompts for it.")
             return

@@ -5,9 +5,11 @@ from __future__ import annotations
 import logging
 from pathlib import Path
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, Trainer
 
+from lit_difrl.module import DiffusionRL
 from lit_difrl.report.page import write_report
+from lit_difrl.runs.files import REPORT
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +24,10 @@ class Report(Callback):
     def __init__(self, enabled: bool = True) -> None:
         self.enabled = enabled
 
-    def on_evaluation_end(self, trainer: Trainer, module: LightningModule, result: object) -> None:
+    def on_evaluation_end(self, trainer: Trainer, module: DiffusionRL, result: object) -> None:
         self._write(trainer)
 
-    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
+    def on_fit_end(self, trainer: Trainer, module: DiffusionRL) -> None:
         self._write(trainer)
 
     def _write(self, trainer: Trainer) -> None:
@@ -33,6 +35,6 @@ class Report(Callback):
             return
         folder = Path(trainer.default_root_dir)
         try:
-            write_report([folder], folder / "report.html")
+            write_report([folder], folder / REPORT)
         except Exception as error:  # a page is never worth a run
             log.warning("The report was not written, and training goes on: %r", error)

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
+from filelock import SoftFileLease
 from lightning.pytorch import Callback, Trainer
 
 from lit_difrl.errors import UserError
+from lit_difrl.module import DiffusionRL
 from lit_difrl.runs import folder as folders
-from lit_difrl.runs.files import write_whole
-from lit_difrl.runs.lock import RunLock
+from lit_difrl.runs.files import PARENT_JSON
+from lit_difrl.runs.lock import lock_folder
 from lit_difrl.runs.metrics import MetricsFile
 from lit_difrl.trainer import saved_state
-
-log = logging.getLogger(__name__)
+from lit_difrl.trainer.root_dir import set_root_dir
 
 
 class RunFolder(Callback):
@@ -41,10 +40,10 @@ class RunFolder(Callback):
     ) -> None:
         self._metrics, self._new, self._config = metrics, new, config
         self._start, self._resuming = start, resuming
-        self._lock: RunLock | None = None
+        self._lock: SoftFileLease | None = None
         self._created: list[Path] = []
 
-    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, module: DiffusionRL, stage: str) -> None:
         problem = None
         if trainer.is_global_zero:
             try:
@@ -62,17 +61,18 @@ class RunFolder(Callback):
                 f"Rank 0 starts from {start}, but rank {trainer.global_rank} from {self._start}. "
                 "Put the run folder on a file system that all nodes share."
             )
-        trainer._default_root_dir = str(self._metrics.folder)  # type: ignore[attr-defined]
+        set_root_dir(trainer, self._metrics.folder)
 
-    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, module: DiffusionRL) -> None:
+        folder, step = self._metrics.folder, trainer.global_step
         if trainer.is_global_zero:
             try:
-                folders.remove_leftovers(self._metrics.folder)
+                folders.remove_leftovers(folder)
                 resume = saved_state.is_resume(trainer)
                 if self._start and not resume:
-                    folders.record_parent(self._metrics.folder, self._start)
-                self._metrics.open(trainer.global_step if resume else None)
-                self._save_config(trainer.global_step)
+                    PARENT_JSON.write(folder, checkpoint=str(self._start))
+                self._metrics.open(step if resume else None)
+                folders.save_config(folder, self._config(folder), step)
             except OSError as error:
                 raise UserError(self._unwritable(error)) from error
 
@@ -80,7 +80,6 @@ class RunFolder(Callback):
         """A job that was refused leaves no folder behind."""
         if self._lock:
             self._lock.release()
-            self._lock = None
         with suppress(OSError):
             for folder in self._created:
                 folder.rmdir()
@@ -95,19 +94,8 @@ class RunFolder(Callback):
             folder.mkdir(parents=True, exist_ok=True)
             self._created.insert(0, folder)
         if folder.is_dir():
-            self._lock = RunLock(folder)
+            self._lock = lock_folder(folder)
         folders.require_free(folder, self._start, self._resuming)
-
-    def _save_config(self, step: int) -> None:
-        path = self._metrics.folder / folders.CONFIG
-        text = self._config(path.parent)
-        before = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else text
-        if before != text:
-            kept = path.with_name(f"config.until-step-{step:06d}.yaml")
-            if not kept.exists():
-                write_whole(kept, [before])
-            log.info("The config has changed. The earlier one is kept as %s.", kept.name)
-        write_whole(path, [text])
 
     def _unwritable(self, error: OSError) -> str:
         return (

@@ -7,24 +7,28 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import get_args
 
 from lightning.pytorch import Trainer
 
 from lit_difrl.callbacks.base import StepCallback
 from lit_difrl.errors import require
+from lit_difrl.evaluation import EvaluationResult
 from lit_difrl.evaluation.result import score_records
-from lit_difrl.runs.files import SampleKind, samples_path, samples_paths, write_whole
-from lit_difrl.runs.samples import json_line, sample_record
+from lit_difrl.module import DiffusionRL
+from lit_difrl.runs.files import write_whole
+from lit_difrl.runs.samples import (
+    Line,
+    SampleKind,
+    json_line,
+    sample_record,
+    samples_path,
+    samples_paths,
+)
 from lit_difrl.types import Sample
-
-if TYPE_CHECKING:
-    from lit_difrl.evaluation import EvaluationResult
-    from lit_difrl.module import DiffusionRL
 
 log = logging.getLogger(__name__)
 
-Lines = Iterable[dict[str, Any]]
 _COLUMNS = ("id", "prompt", "response", "answer", "extracted", "reward", "stop_reason")
 
 
@@ -48,15 +52,10 @@ class Samples(StepCallback):
         )
         self.every_n_steps, self.rollouts, self.table_rows = every_n_steps, rollouts, table_rows
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: DiffusionRL) -> None:
         """Forget the steps that a killed run took after its last checkpoint."""
-        if trainer.is_global_zero:
-            folder = Path(trainer.default_root_dir)
-            files = [
-                *samples_paths(folder, "eval").items(),
-                *samples_paths(folder, "rollout").items(),
-            ]
-            for step, path in files:
+        for kind in get_args(SampleKind) if trainer.is_global_zero else ():
+            for step, path in samples_paths(Path(trainer.default_root_dir), kind).items():
                 if step > trainer.global_step:
                     path.unlink(missing_ok=True)
 
@@ -78,21 +77,20 @@ class Samples(StepCallback):
         if not (trainer.is_global_zero and trainer.state.fn == "fit"):
             return
         tokenizer, scores = module.policy.tokenizer, result.scores
-        lines = (line for score in scores for line in score_records(score, tokenizer))
-        self._write(trainer, "eval", result.step, lines)
+        self._write(trainer, "eval", result.step, score_records(scores, tokenizer))
         for score in scores:
             if score.model == "policy":
                 key = f"samples/{score.set}/{score.decoding}"
-                self._log_table(trainer, key, result.step, score_records(score, tokenizer))
+                self._log_table(trainer, key, result.step, score_records([score], tokenizer))
 
-    def _write(self, trainer: Trainer, kind: SampleKind, step: int, lines: Lines) -> None:
+    def _write(self, trainer: Trainer, kind: SampleKind, step: int, lines: Iterable[Line]) -> None:
         path = samples_path(Path(trainer.default_root_dir), kind, step)
         try:
             write_whole(path, (json_line({"step": step} | line) for line in lines))
         except OSError as error:
             log.warning("%s was not written, and training goes on: %s", path, error)
 
-    def _log_table(self, trainer: Trainer, key: str, step: int, lines: Lines) -> None:
+    def _log_table(self, trainer: Trainer, key: str, step: int, lines: Iterable[Line]) -> None:
         loggers = [logger for logger in trainer.loggers if hasattr(logger, "log_table")]
         shown = islice(lines, self.table_rows if loggers else 0)
         if rows := [[line[column] for column in _COLUMNS] for line in shown]:

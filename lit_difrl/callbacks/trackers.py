@@ -11,11 +11,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
 from lit_difrl.errors import UserError
+from lit_difrl.runs.files import read_config
 from lit_difrl.trainer.saved_state import is_resume
 
 
@@ -121,8 +121,7 @@ class Wandb(Tracker):
             raise UserError(
                 f"wandb did not start: {error}\nRun `wandb login`, or set --wandb.offline true."
             ) from error
-        if (folder / "config.yaml").is_file():
-            config = yaml.safe_load((folder / "config.yaml").read_text(encoding="utf-8"))
+        if config := read_config(folder):
             logger.log_hyperparams(config)
         return logger
 

@@ -10,7 +10,9 @@ from lit_difrl.display.commands import short_path
 from lit_difrl.display.text import printable
 from lit_difrl.errors import UserError
 from lit_difrl.report.page import is_report, write_report
-from lit_difrl.runs.files import METRICS, RESULTS
+from lit_difrl.runs.files import JOURNALS, METRICS, REPORT, RESULTS_JSON
+
+RESULTS = RESULTS_JSON.name
 
 
 def main(argv: list[str]) -> None:
@@ -33,7 +35,7 @@ def main(argv: list[str]) -> None:
     args = parser.parse_args(argv)
     given = [folder.expanduser() for folder in args.runs]
     folders = [found for folder in given for found in _folders(folder)]
-    usual = (given[0] if len(given) == 1 else Path()) / "report.html"
+    usual = (given[0] if len(given) == 1 else Path()) / REPORT
     page = (args.out or usual).expanduser()
     if page.exists() and not is_report(page):
         raise UserError(f"{page} exists, and is not a lit-difrl report. Choose a name with --out.")
@@ -56,7 +58,7 @@ def _folders(folder: Path) -> list[Path]:
         return [path.parent for path in scored]
     near = [str(path.parent) for path in (*runs, folder.parent / METRICS) if path.is_file()]
     near += sorted({str(path.parents[1]) for path in scored} - {str(folder)})
-    unfinished = (f"{inside}unfinished-*.jsonl" for inside in ("", "*/", "validate/*/"))
+    unfinished = (f"{inside}{JOURNALS}" for inside in ("", "*/", "validate/*/"))
     if not runs and any(any(folder.glob(pattern)) for pattern in unfinished):
         raise UserError(f"The `validate` in {folder} has not finished. Run it again to go on.")
     fix = "Give a folder that `fit` or `validate` wrote."

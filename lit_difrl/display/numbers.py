@@ -1,5 +1,7 @@
 """How numbers are written for people."""
 
+from datetime import timedelta
+
 SHARES = {"accuracy", "preference_accuracy", "truncated", "empty", "repetitive"}
 ACCEPTANCE = "train/acceptance/"
 """With a depth after it."""
@@ -22,11 +24,7 @@ def metric(name: str, value: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    minutes, second = divmod(round(seconds), 60)
-    hours, minute = divmod(minutes, 60)
-    if hours:
-        return f"{hours}h {minute:02d}m"
-    return f"{minute}m {second:02d}s" if minute else f"{second}s"
+    return str(timedelta(seconds=round(seconds)))
 
 
 def count(amount: float, noun: str) -> str:

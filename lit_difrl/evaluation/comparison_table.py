@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -10,10 +9,7 @@ from pathlib import Path
 from lit_difrl.display.numbers import count
 from lit_difrl.evaluation.comparison import Figures
 from lit_difrl.evaluation.table import print_table
-from lit_difrl.runs.files import write_whole
-
-FILE = "comparison.json"
-FORMAT_VERSION = 1
+from lit_difrl.runs.files import COMPARISON_JSON
 
 
 def print_comparison(data: str, table: Sequence[Figures], batch: int = 1) -> None:
@@ -42,17 +38,16 @@ def print_comparison(data: str, table: Sequence[Figures], batch: int = 1) -> Non
 
 
 def save_comparison(folder: Path, step: int, data: str, table: Sequence[Figures]) -> None:
-    saved = {"version": FORMAT_VERSION, "step": step, "set": data, "rows": list(map(asdict, table))}
-    write_whole(folder / FILE, [json.dumps(saved, indent=2), "\n"])
+    COMPARISON_JSON.write(folder, step=step, set=data, rows=list(map(asdict, table)))
 
 
 def read_comparison(folder: Path, step: int) -> tuple[str, list[Figures]] | None:
     """The set's name and the table, if the run has them for the model of this step."""
+    saved = COMPARISON_JSON.read(folder)
     try:
-        saved = json.loads((folder / FILE).read_text(encoding="utf-8"))
         table = [Figures(**row) for row in saved["rows"]]
         return (saved["set"], table) if table and saved["step"] == step else None
-    except (OSError, ValueError, KeyError, TypeError):
+    except (KeyError, TypeError):
         return None
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from lit_difrl.runs.samples import sample_record
+from lit_difrl.runs.samples import Line, sample_record
 from lit_difrl.types import Sample
 
 Mode = Literal["max", "min"]
@@ -51,8 +51,9 @@ def saved_scores(result: EvaluationResult) -> list[dict[str, Any]]:
     ]
 
 
-def score_records(score: SetScore, tokenizer: Any) -> Iterator[dict[str, Any]]:
-    """A line for each of the score's samples, with the decoding that gave it."""
-    shared = {"set": score.set, "decoding": score.decoding, "model": score.model}
-    for sample in score.samples:
-        yield shared | sample_record(sample, tokenizer) | {"settings": score.settings}
+def score_records(scores: Iterable[SetScore], tokenizer: Any) -> Iterator[Line]:
+    """A line for each sample, with the decoding that gave it."""
+    for score in scores:
+        shared = {"set": score.set, "decoding": score.decoding, "model": score.model}
+        for sample in score.samples:
+            yield shared | sample_record(sample, tokenizer) | {"settings": score.settings}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,11 +10,10 @@ from typing import Any
 
 from lit_difrl.evaluation.result import EvaluationResult
 from lit_difrl.evaluation.table import print_table
-from lit_difrl.runs.files import write_whole
+from lit_difrl.runs.files import STAGES_JSON, write_whole
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 _SIGNS = {"accuracy": 1, "loss": -1}
 
 
@@ -51,9 +49,8 @@ class StageMatrix:
 
     def save(self, path: Path) -> None:
         forgetting = {figure: self.forgetting(figure) for figure in _SIGNS}
-        saved = {"version": FORMAT_VERSION, "stages": self.rows, "forgetting": forgetting}
         try:
-            write_whole(path, [json.dumps(saved, indent=2), "\n"])
+            write_whole(path, [STAGES_JSON.text(stages=self.rows, forgetting=forgetting)])
         except OSError as error:
             log.warning("%s was not written, and training goes on: %s", path, error)
 

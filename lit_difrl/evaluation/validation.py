@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import json
 import logging
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 from lit_difrl.display.commands import short_path
 from lit_difrl.display.text import printable
 from lit_difrl.evaluation.result import EvaluationResult, SetScore, saved_scores, score_records
 from lit_difrl.evaluation.summary import HELD_OUT
 from lit_difrl.evaluation.table import print_table
-from lit_difrl.runs.files import write_whole
-from lit_difrl.runs.samples import json_line
-
-if TYPE_CHECKING:
-    from lit_difrl.module import DiffusionRL
+from lit_difrl.runs.files import RESULTS_JSON, VALIDATION_SAMPLES
+from lit_difrl.runs.journal import Journal
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 _ALWAYS = {
     "tokens_per_round": ("tokens/round", ".2f"),
     "tokens_per_forward": ("tokens/forward", ".2f"),
@@ -33,13 +28,13 @@ _ALWAYS = {
 _IF_ANY = {"ungraded": "ungraded", "grader_failures": "failures", "overlong": "overlong"}
 
 
-def report_validation(result: EvaluationResult, module: DiffusionRL, checkpoint: object) -> None:
-    journal, tokenizer = module.evaluation_options.journal, module.policy.tokenizer
-    assert journal is not None
-    source = str(checkpoint or module.policy_config.name)
+def report_validation(
+    result: EvaluationResult, journal: Journal, tokenizer: Any, source: str, sets: Sequence[str]
+) -> None:
+    """`source` names the model that was scored."""
     scores = [score for score in result.scores if score.model == "policy"]
     _print_scores(source, scores)
-    _print_held_out(result, [eval_set.name for eval_set in module.data.eval_sets])
+    _print_held_out(result, sets)
     if result.metrics.get("eval/margin") == 0:
         log.warning(
             "Every margin is 0, because the reference is the model itself. Name the model that "
@@ -47,22 +42,15 @@ def report_validation(result: EvaluationResult, module: DiffusionRL, checkpoint:
             "trained one with --ckpt_path."
         )
 
-    saved = {
-        "version": FORMAT_VERSION,
-        "model": source,
-        "scores": saved_scores(result),
-        "metrics": result.metrics,
+    samples = {
+        model: score_records(own, tokenizer)
+        for model in VALIDATION_SAMPLES
+        if (own := [score for score in result.scores if score.model == model])
     }
-    with journal.writing():
-        for model, name in (("policy", "samples.jsonl"), ("reference", "reference_samples.jsonl")):
-            if own := [score for score in result.scores if score.model == model]:
-                records = (record for score in own for record in score_records(score, tokenizer))
-                write_whole(journal.folder / name, map(json_line, records))
-        write_whole(journal.folder / "results.json", [json.dumps(saved, indent=2), "\n"])
-    journal.discard_unfinished()
-    print(printable(f"Scores: {short_path(journal.folder / 'results.json')}"))
+    journal.finish(samples, model=source, scores=saved_scores(result), metrics=result.metrics)
+    print(printable(f"Scores: {short_path(journal.folder / RESULTS_JSON.name)}"))
     if scores:
-        print(printable(f"Rows:   {short_path(journal.folder / 'samples.jsonl')}"))
+        print(printable(f"Rows:   {short_path(journal.folder / VALIDATION_SAMPLES['policy'])}"))
 
 
 def _print_scores(source: str, scores: Sequence[SetScore]) -> None:

@@ -16,7 +16,9 @@ from lit_difrl.display.text import printable
 from lit_difrl.errors import UserError
 from lit_difrl.evaluation.comparison_table import print_comparison, read_comparison
 from lit_difrl.policy import inspect_model
-from lit_difrl.runs.files import best_point, read_metrics, saved_step
+from lit_difrl.report.run import best_point
+from lit_difrl.runs.files import BEST, CONFIG, FINAL, REPORT, final_step, read_metrics
+from lit_difrl.runs.folder import checkpoints
 from lit_difrl.types import Row
 
 
@@ -43,15 +45,12 @@ class Ending:
         Console().print(Text(f"\n{done}, after {duration(seconds)}.", "bold"))
 
         facts = self._scores(folder)
-        models = [folder / "best"] if (folder / "best").is_dir() else []
-        if saved_step(folder / "final") == step:  # A signal leaves an earlier job's in place.
-            models.append(folder / "final")
-        if models:
-            facts["Model"] = short_path(models[0])
-        if len(models) > 1:
-            facts["Last model"] = short_path(models[1])
-        if (folder / "report.html").is_file():
-            facts["Report"] = short_path(folder / "report.html")
+        models = [folder / BEST] if (folder / BEST).is_dir() else []
+        if final_step(folder) == step:  # A signal leaves an earlier job's in place.
+            models.append(folder / FINAL)
+        facts |= dict(zip(["Model", "Last model"], map(short_path, models), strict=False))
+        if (folder / REPORT).is_file():
+            facts["Report"] = short_path(folder / REPORT)
         if models and (comparison := read_comparison(folder, step)):
             print_facts(facts)
             print_comparison(*comparison)
@@ -59,9 +58,8 @@ class Ending:
         elif models:
             compared = [short_path(models[0])] if _has_drafter(models[0]) else []
             facts |= self._commands(models[0], compared)
-        if unfinished and (folder / "config.yaml").is_file() and any(folder.glob("checkpoints/*")):
-            config = folder / "config.yaml"
-            facts["Resume"] = command("fit", "--config", config, "--ckpt_path", "last")
+        if unfinished and (folder / CONFIG).is_file() and checkpoints(folder):
+            facts["Resume"] = command("fit", "--config", folder / CONFIG, "--ckpt_path", "last")
         print_facts(facts)
 
     def _commands(self, model: Path, compared: list[str]) -> dict[str, str]:
@@ -78,7 +76,7 @@ class Ending:
         scores = dict(sorted((dict(logged.get(name, [])) | self.scores).items()))
         if not scores:
             return {}
-        best, last = best_point(list(scores.items()), mode, folder)[0], max(scores)
+        best, last = best_point(list(scores.items()), mode, logged)[0], max(scores)
         steps = {"Before": 0.0} if 0 in scores else {}
         steps |= {"After": last} if last else {}
         steps |= {"Best": best} if best != last else {}

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from lit_difrl.display.text import printable
-from lit_difrl.runs.files import is_validation, samples_paths
+from lit_difrl.runs.files import VALIDATION_SAMPLES, is_validation
+from lit_difrl.runs.samples import Line, read_lines, samples_paths
 
-T = TypeVar("T")
 Excerpt = dict[str, Any]
 """A sample as the page's script reads it."""
 
-READS_VERSION = 1
 MOST_STEPS = 5
 FIRST_SAMPLES, MOST_SAMPLES = 6, 9
 """The first rows of a set, which are the same at every step, and then its next wrong ones."""
@@ -28,7 +27,7 @@ def read_excerpts(folder: Path) -> dict[str, dict[int, list[Excerpt]]]:
     """By set and decoding, and then by step."""
     groups: dict[str, dict[int, list[Excerpt]]] = defaultdict(dict)
     for paths in _files(folder):
-        for step in spread(list(paths), MOST_STEPS):
+        for step in _spread(list(paths)):
             status = paths[step].stat()
             for name, excerpts in _read(paths[step], status.st_mtime_ns, status.st_size).items():
                 groups[name][step] = excerpts
@@ -38,15 +37,15 @@ def read_excerpts(folder: Path) -> dict[str, dict[int, list[Excerpt]]]:
 def _files(folder: Path) -> list[dict[int, Path]]:
     """Of each kind, by step."""
     if is_validation(folder):
-        paths = (folder / "samples.jsonl", folder / "reference_samples.jsonl")
+        paths = (folder / name for name in VALIDATION_SAMPLES.values())
         return [{0: path} for path in paths if path.is_file()]
     return [samples_paths(folder, "eval"), samples_paths(folder, "rollout")]
 
 
-def spread(items: Sequence[T], most: int) -> list[T]:
+def _spread(steps: list[int]) -> list[int]:
     """The first, the last and evenly spaced ones between."""
-    places = {round(n * (len(items) - 1) / (most - 1)) for n in range(most)}
-    return [item for place, item in enumerate(items) if place in places]
+    places = {round(n * (len(steps) - 1) / (MOST_STEPS - 1)) for n in range(MOST_STEPS)}
+    return [step for place, step in enumerate(steps) if place in places]
 
 
 @lru_cache(maxsize=256)
@@ -63,22 +62,16 @@ def _read(path: Path, *changed: int) -> dict[str, list[Excerpt]]:
 
 
 def _excerpts(path: Path) -> Iterator[tuple[str, Excerpt]]:
-    with path.open(encoding="utf-8", errors="replace") as file:
-        for text in file:
-            try:
-                line = json.loads(text)
-                if line["version"] > READS_VERSION:
-                    continue
-                if "set" not in line:
-                    yield "training rollouts", _excerpt(line)
-                elif line["index"] == 0:
-                    reference = " (reference model)" * (line["model"] == "reference")
-                    yield f"{line['set']} / {line['decoding']}{reference}", _excerpt(line)
-            except (ValueError, KeyError, TypeError, ZeroDivisionError):
-                continue  # A damaged line costs only itself.
+    for line in read_lines(path):
+        with suppress(ValueError, KeyError, TypeError, ZeroDivisionError):
+            if "set" not in line:
+                yield "training rollouts", _excerpt(line)
+            elif line["index"] == 0:
+                reference = " (reference model)" * (line["model"] == "reference")
+                yield f"{line['set']} / {line['decoding']}{reference}", _excerpt(line)
 
 
-def _excerpt(line: dict[str, Any]) -> Excerpt:
+def _excerpt(line: Line) -> Excerpt:
     kept = ("id", "prompt", "answer", "extracted", "correct", "reward", "stop_reason")
     size = int(line["settings"]["block_size"])
     return {name: line[name] for name in kept} | {

@@ -5,12 +5,9 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from lit_difrl.display.numbers import FIRST_DRAFT
-from lit_difrl.runs.files import Points, is_validation, read_metrics, read_results
+from lit_difrl.runs.files import Points, is_validation, read_config, read_metrics, read_results
 
 
 @dataclass(frozen=True)
@@ -45,6 +42,14 @@ class Run:
         return self.metrics[name][-1][1] if name in self.metrics else None
 
 
+def best_point(points: Points, mode: str, metrics: dict[str, Points]) -> tuple[float, float]:
+    """As for `best/`: a tie goes to the later step, and only the latest block size counts."""
+    sizes = metrics.get("schedule/block_size", [])
+    earlier = max((step for step, size in sizes if size != sizes[-1][1]), default=-1)
+    points = [point for point in points if point[0] > earlier] or points
+    return (max if mode == "max" else min)(reversed(points), key=lambda point: point[1])
+
+
 def read_runs(folders: list[Path]) -> list[Run]:
     """Each is named by as much of its path's end as tells it from the others."""
     runs = list(map(_read, dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders)))
@@ -75,12 +80,11 @@ def _tag(run: Run, runs: list[Run]) -> str:
 
 def _describe(folder: Path) -> str:
     try:
-        text = (folder / "config.yaml").read_text(encoding="utf-8")
-        model: Any = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))["model"]
+        model = read_config(folder)["model"]
         policy, objective = model["policy"], model.get("objective") or {"class_path": "Distill"}
         parts = [objective["class_path"].rpartition(".")[2], policy["name"]]
         if policy.get("block_size"):
             parts.append(f"blocks of {policy['block_size']}")
         return " · ".join(parts)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError):
+    except (KeyError, TypeError, AttributeError):
         return ""

@@ -6,9 +6,8 @@ from collections.abc import Collection
 from statistics import fmean
 
 from lit_difrl.display.numbers import FIRST_DRAFT, duration, metric, number
-from lit_difrl.report.run import Run
+from lit_difrl.report.run import Run, best_point
 from lit_difrl.report.sections import PHASES, cost_metric
-from lit_difrl.runs.files import best_point
 
 SCORE_COLUMNS = {
     "accuracy": "Accuracy",
@@ -34,7 +33,7 @@ def headlines(run: Run) -> list[tuple[str, str, str]]:
     for name, label, mode in figures:
         if points := run.metrics.get(name):
             (first, before), (last, after) = points[0], points[-1]
-            step, best = best_point(points, mode, run.folder) if mode else points[-1]
+            step, best = best_point(points, mode, run.metrics) if mode else points[-1]
             change = f"{metric(name, before)} → " * (first != last) + metric(name, after)
             steps = f"step {first:.0f} to {last:.0f}" if first != last else f"at step {last:.0f}"
             tiles.append((label.capitalize(), change, steps * run.trained))

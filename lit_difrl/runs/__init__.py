@@ -1,1 +1,1 @@
-"""A run's folder: what is where, its lock and its metrics."""
+"""Every file of a run folder is written and read here. `files` has their names and versions."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import re
 import shutil
@@ -13,15 +12,24 @@ from pathlib import Path
 from lit_difrl.display.commands import command, short_path
 from lit_difrl.errors import UserError
 from lit_difrl.runs import checkpoint_files
-from lit_difrl.runs.files import write_whole
+from lit_difrl.runs.files import (
+    BEST,
+    CHECKPOINTS,
+    CONFIG,
+    CONFIG_HEADER,
+    FINAL,
+    METRICS,
+    PARENT_JSON,
+    REPORT,
+    SAMPLES,
+    SNAPSHOTS,
+    write_whole,
+)
 
 log = logging.getLogger(__name__)
 
 RUNS = Path("runs")
-CONFIG, METRICS, PARENT = "config.yaml", "metrics.csv", "parent.json"
-CHECKPOINTS, SNAPSHOTS, BEST, FINAL = "checkpoints", "snapshots", "best", "final"
-CONFIG_HEADER = "# A run of lit-difrl, format 1\n"
-_WRITTEN = (CONFIG, METRICS, CHECKPOINTS, SNAPSHOTS, BEST, FINAL, "samples", "report.html")
+_WRITTEN = (CONFIG, METRICS, CHECKPOINTS, SNAPSHOTS, BEST, FINAL, SAMPLES, REPORT)
 
 
 def new_folder_name(config: Path | None) -> Path:
@@ -51,6 +59,17 @@ def is_run_config(path: Path) -> bool:
         return False
     with path.open(encoding="utf-8", errors="replace") as file:
         return file.readline() == CONFIG_HEADER
+
+
+def save_config(folder: Path, text: str, step: int) -> None:
+    path, text = folder / CONFIG, CONFIG_HEADER + text
+    before = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else text
+    if before != text:
+        kept = path.with_name(f"config.until-step-{step:06d}.yaml")
+        if not kept.exists():
+            write_whole(kept, [before])
+        log.info("The config has changed. The earlier one is kept as %s.", kept.name)
+    write_whole(path, [text])
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:
@@ -115,17 +134,11 @@ def starting_checkpoint(given: str | None, folder: Path | None) -> Path | None:
     return None if given is None else find_checkpoint(given, folder)
 
 
-def record_parent(folder: Path, checkpoint: Path) -> None:
-    write_whole(folder / PARENT, [json.dumps({"version": 1, "checkpoint": str(checkpoint)}), "\n"])
-
-
 def _parent(folder: Path) -> str | None:
-    if not (folder / PARENT).is_file():
-        return None
-    try:
-        return str(json.loads((folder / PARENT).read_bytes())["checkpoint"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(f"Cannot read {folder / PARENT}. Fork again, into a new folder.") from error
+    path, checkpoint = folder / PARENT_JSON.name, PARENT_JSON.read(folder).get("checkpoint")
+    if path.is_file() and not isinstance(checkpoint, str):
+        raise UserError(f"Cannot read {path}. Fork again, into a new folder.")
+    return checkpoint
 
 
 def require_free(folder: Path, start: Path | None, resuming: bool) -> None:
@@ -159,7 +172,8 @@ def require_free(folder: Path, start: Path | None, resuming: bool) -> None:
 
 def remove_leftovers(folder: Path) -> None:
     """Undo the saves that a kill cut short. Only the holder of the folder's lock may."""
-    for parent in (folder, folder / CHECKPOINTS, folder / SNAPSHOTS, folder / "samples"):
+    ours = (*_WRITTEN, PARENT_JSON.name, "config.", "stages.")
+    for parent in (folder, folder / CHECKPOINTS, folder / SNAPSHOTS, folder / SAMPLES):
         for old in parent.glob(".*.old"):
             replaced = old.with_name(old.name[1:].removesuffix(".old"))
             if replaced.name in (BEST, FINAL) or replaced.name.startswith("step-"):
@@ -168,10 +182,22 @@ def remove_leftovers(folder: Path) -> None:
                 else:
                     old.rename(replaced)
         for draft in parent.glob(".*.partial"):
-            if parent != folder or draft.name[1:].startswith(
-                (*_WRITTEN, PARENT, "config.", "stages.")
-            ):
+            if parent != folder or draft.name[1:].startswith(ours):
                 remove(draft)
+
+
+def prune(folder: Path, step: int, keep: int) -> None:
+    """Keep the newest `keep` whole checkpoints up to `step`."""
+    paths = [path for n, path in checkpoints(folder).items() if n <= step]
+    kept = list(filter(checkpoint_files.is_whole, paths))[-keep:]
+    for path in paths[: paths.index(kept[0])] if kept else ():
+        discard(path)
+
+
+def discard(path: Path) -> None:
+    """Out of sight first, so that a kill leaves no half of a folder under its name."""
+    if path.exists():
+        remove(path.rename(path.with_name(f".{path.name}.discarded.partial")))
 
 
 def remove(path: Path) -> None:

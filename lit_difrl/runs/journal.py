@@ -6,8 +6,8 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,14 @@ import torch
 
 from lit_difrl.errors import UserError
 from lit_difrl.policy import Policy
-from lit_difrl.runs.samples import FORMAT_VERSION, json_line, sample_record
+from lit_difrl.runs.files import (
+    JOURNALS,
+    RESULTS_JSON,
+    SAMPLE_VERSION,
+    VALIDATION_SAMPLES,
+    write_whole,
+)
+from lit_difrl.runs.samples import Line, json_line, read_lines, sample_record
 from lit_difrl.training.ranks import Ranks
 from lit_difrl.types import Sample, Trajectory
 
@@ -54,27 +61,36 @@ class Journal:
         found: dict[Place, Finished] = {}
         if ranks.rank == 0:
             name = _fingerprint(policy, settings)
-            for path in sorted((self._root / name).glob("unfinished-*.jsonl")):
+            for path in sorted((self._root / name).glob(JOURNALS)):
                 found.update(_read(path))
             if found:
                 log.info("Picking up after %d responses in %s", len(found), self._root / name)
         name, found = ranks.gather((name, found))[0]
         self.folder, self._tokenizer = self._root / name, policy.tokenizer
-        self._path = self.folder / f"unfinished-{ranks.rank}.jsonl"
-        with self.writing():
+        self._path = self.folder / JOURNALS.replace("*", str(ranks.rank))
+        with self._writing():
             self.folder.mkdir(parents=True, exist_ok=True)
             _cut_torn_line(self._path)
         return found
 
     def add(self, set_name: str, decoding: str, sample: Sample, clock: float) -> None:
         record = {"set": set_name, "decoding": decoding} | sample_record(sample, self._tokenizer)
-        with self.writing(), self._path.open("a") as file:
+        with self._writing(), self._path.open("a") as file:
             file.write(
                 json_line(record | {"trajectory": asdict(sample.trajectory), "clock": clock})
             )
 
+    def finish(self, samples: Mapping[str, Iterable[Line]], **results: Any) -> None:
+        """Write each model's graded samples and the results, which replace the journal."""
+        with self._writing():
+            for model, lines in samples.items():
+                write_whole(self.folder / VALIDATION_SAMPLES[model], map(json_line, lines))
+            RESULTS_JSON.write(self.folder, **results)
+        for path in self.folder.glob(JOURNALS):
+            path.unlink(missing_ok=True)
+
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def _writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -83,15 +99,11 @@ class Journal:
                 "command to go on, or choose another folder with --trainer.default_root_dir"
             ) from None
 
-    def discard_unfinished(self) -> None:
-        for path in self.folder.glob("unfinished-*.jsonl"):
-            path.unlink(missing_ok=True)
-
 
 def _fingerprint(policy: Policy, settings: Any) -> str:
     tokenizer, config = policy.tokenizer, policy.model.config.to_diff_dict()
     config.pop("_name_or_path", None)
-    described = [FORMAT_VERSION, settings, config, policy.mask_id, policy.stop_ids]
+    described = [SAMPLE_VERSION, settings, config, policy.mask_id, policy.stop_ids]
     described += [tokenizer.get_vocab(), tokenizer.chat_template]
     digest = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode())
     for _, weight in policy.whole_weights():
@@ -100,15 +112,11 @@ def _fingerprint(policy: Policy, settings: Any) -> str:
 
 
 def _read(path: Path) -> Iterator[tuple[Place, Finished]]:
-    with path.open("rb") as file:
-        for line in file:
-            try:
-                record = json.loads(line)
-                place = record["set"], record["decoding"], record["slot"], record["index"]
-                clock = float(record["clock"]) if "clock" in record else None
-                yield place, Finished(Trajectory(**record["trajectory"]), clock)
-            except (ValueError, KeyError, TypeError):
-                continue  # A damaged row is sampled again.
+    for line in read_lines(path):
+        with suppress(ValueError, KeyError, TypeError):  # A damaged row is sampled again.
+            place = line["set"], line["decoding"], line["slot"], line["index"]
+            clock = float(line["clock"]) if "clock" in line else None
+            yield place, Finished(Trajectory(**line["trajectory"]), clock)
 
 
 def _cut_torn_line(path: Path) -> None:

@@ -11,8 +11,7 @@ from typing import Any
 
 from lightning.pytorch.loggers import Logger
 
-from lit_difrl.runs.files import write_whole
-from lit_difrl.runs.folder import METRICS
+from lit_difrl.runs.files import METRICS, metric_rows, write_whole
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +20,8 @@ Row = dict[str, str]
 
 class MetricsFile(Logger):
     """Writes nothing until `open`. Rows that cannot be written wait for the next `save`."""
+
+    name = version = ""
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
@@ -32,21 +33,14 @@ class MetricsFile(Logger):
         self._changed = self._failing = False
 
     @property
-    def name(self) -> str:
-        return ""
-
-    @property
-    def version(self) -> str:
-        return ""
-
-    @property
     def save_dir(self) -> str:
         return str(self.folder)
 
     def open(self, after_step: int | None) -> None:
         """Keep the rows up to the step that the run resumes after. Call on rank 0 only."""
         self._columns = ["step"]
-        self._rewrite({} if after_step is None else dict(self._read(after_step)))
+        last = -1 if after_step is None else after_step
+        self._rewrite({step: row for step, row in metric_rows(self.folder) if step <= last})
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """They are in config.yaml."""
@@ -79,7 +73,7 @@ class MetricsFile(Logger):
         known = all(row.keys() <= set(self._columns) for row in rows.values())
         intact = path.is_file() and path.stat().st_size >= self._settled_bytes
         if not (known and intact and min(rows) > self._settled_step):
-            saved = dict(self._read())
+            saved = dict(metric_rows(self.folder))
             return self._rewrite(saved | {n: saved.get(n, {}) | row for n, row in rows.items()})
         text = _lines((rows[step] for step in sorted(rows)), self._columns)
         with path.open("rb+") as file:
@@ -102,17 +96,6 @@ class MetricsFile(Logger):
         self._settled_step = max([self._settled_step, *steps[:-1]])
         last_row = "".join(_lines(self._unsettled.values(), self._columns)).encode()
         self._settled_bytes = (self.folder / METRICS).stat().st_size - len(last_row)
-
-    def _read(self, up_to: float = float("inf")) -> Iterator[tuple[int, Row]]:
-        """The file's rows, less one that a kill or a full disk has torn."""
-        path = self.folder / METRICS
-        if not path.is_file():
-            return
-        with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            for row in csv.DictReader(file):
-                whole = None not in row and None not in row.values()
-                if whole and row.get("step", "").isdecimal() and int(row["step"]) <= up_to:
-                    yield int(row["step"]), {name: cell for name, cell in row.items() if cell}
 
 
 def _cell(value: float) -> str:

@@ -3,23 +3,49 @@
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from lit_difrl.rewards import grading_record
+from lit_difrl.runs.files import SAMPLE_VERSION, SAMPLES
 from lit_difrl.types import Sample
 
-FORMAT_VERSION = 1
+Line = dict[str, Any]
+SampleKind = Literal["eval", "rollout"]
 _LONGEST_CHARACTER = 4
 """In bytes, and so in tokens."""
 
 
-def sample_record(sample: Sample, tokenizer: Any, regradable: bool = True) -> dict[str, Any]:
+def samples_path(folder: Path, kind: SampleKind, step: int) -> Path:
+    return folder / SAMPLES / f"{kind}-{step:06d}.jsonl"
+
+
+def samples_paths(folder: Path, kind: SampleKind) -> dict[int, Path]:
+    """The files of one kind, by step and in order."""
+    paths = (folder / SAMPLES).glob("*.jsonl")
+    named = ((re.fullmatch(rf"{kind}-(\d+)", path.stem), path) for path in paths)
+    return dict(sorted((int(name[1]), path) for name, path in named if name))
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    """A damaged line, or one of a newer format, costs only itself."""
+    with path.open(encoding="utf-8", errors="replace") as file:
+        for text in file:
+            with suppress(ValueError, KeyError, TypeError):
+                if (line := json.loads(text))["version"] <= SAMPLE_VERSION:
+                    yield line
+
+
+def sample_record(sample: Sample, tokenizer: Any, regradable: bool = True) -> Line:
     """`regradable` adds all that the row's graders need, which for code can be megabytes."""
     row, trajectory, grade = sample.row, sample.trajectory, sample.grade
     token_ids = trajectory.token_ids[: trajectory.length]
     record = {
-        "version": FORMAT_VERSION,
+        "version": SAMPLE_VERSION,
         "id": row.id,
         "slot": sample.slot,
         "index": sample.index,
@@ -45,7 +71,7 @@ def sample_record(sample: Sample, tokenizer: Any, regradable: bool = True) -> di
     return record | grading_record(row) if regradable else record
 
 
-def json_line(record: dict[str, Any]) -> str:
+def json_line(record: Line) -> str:
     """ASCII only, so that neither a lone surrogate nor a terminal escape is written as it is."""
     return json.dumps(record) + "\n"
 

@@ -10,7 +10,8 @@ from lit_difrl.callbacks import Evaluation, Schedules, StepCallback
 from lit_difrl.errors import Interrupted, UserError
 from lit_difrl.objectives import DPO
 from lit_difrl.policy import Lora, PolicyConfig
-from lit_difrl.runs.files import best_point
+from lit_difrl.report.run import best_point
+from lit_difrl.runs.files import read_metrics
 from lit_difrl.runs.trained import load_trained
 from lit_difrl.sampling import Decoding
 from lit_difrl.schedules import Ramp
@@ -128,7 +129,8 @@ def test_patience_starts_anew_at_each_size(tmp_path):
 
 def test_the_reported_best_is_at_the_latest_size(tmp_path):
     (tmp_path / "metrics.csv").write_text("step,schedule/block_size\n0,\n1,1\n2,2\n3,2\n")
-    assert best_point([(0, 0.9), (1, 0.8), (2, 0.5), (3, 0.4)], "max", tmp_path) == (2, 0.5)
+    points = [(0, 0.9), (1, 0.8), (2, 0.5), (3, 0.4)]
+    assert best_point(points, "max", read_metrics(tmp_path)) == (2, 0.5)
 
 
 def test_an_interrupted_run_saves_the_size_of_its_last_whole_step(tmp_path):

@@ -7,8 +7,8 @@ from functools import cache
 
 from lit_difrl.evaluation import SetScore
 from lit_difrl.evaluation.result import score_records
-from lit_difrl.runs.files import samples_path, write_whole
-from lit_difrl.runs.samples import json_line
+from lit_difrl.runs.files import write_whole
+from lit_difrl.runs.samples import json_line, samples_path
 from lit_difrl.types import Grade, Row, Sample, Trajectory
 from tests.tiny import tiny_tokenizer
 
@@ -45,7 +45,7 @@ def write_samples(folder, step, by_decoding, set_name="lookup", block_size=4):
         SetScore(set_name, decoding, {"block_size": block_size}, "policy", {}, samples)
         for decoding, samples in by_decoding.items()
     ]
-    lines = [json_line(line) for score in scores for line in score_records(score, tokenizer())]
+    lines = map(json_line, score_records(scores, tokenizer()))
     write_whole(samples_path(folder, "eval", step), lines)
 
 

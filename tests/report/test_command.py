@@ -13,7 +13,8 @@ from lit_difrl.cli.report import main
 from lit_difrl.errors import UserError
 from lit_difrl.report import charts
 from lit_difrl.report.excerpts import read_excerpts
-from lit_difrl.runs.files import read_metrics, samples_path
+from lit_difrl.runs.files import read_metrics
+from lit_difrl.runs.samples import samples_path
 from tests.report.folders import finished_run, sample, validation, write_metrics, write_samples
 
 

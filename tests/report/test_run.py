@@ -153,7 +153,7 @@ def test_the_ending_names_the_latest_best_step_and_no_stale_final_model(tmp_path
         (tmp_path / name / f"{name}.json").write_text('{"step": 4}')
     Ending().print(tmp_path, 7, None, 3700)
     output = capsys.readouterr().out
-    assert "Stopped at step 7, after 1h 01m." in output and "Last model" not in output
+    assert "Stopped at step 7, after 1:01:40." in output and "Last model" not in output
     assert [facts(output)[label] for label in ("Before", "After", "Best")] == [
         *("eval/loss 3 (step 0)", "eval/loss 2 (step 6)", "eval/loss 1 (step 4)")
     ]

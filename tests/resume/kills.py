@@ -81,7 +81,7 @@ def _wait(job, condition):
 
 def _is_locked_by(folder, job):
     try:
-        return f'"pid": {job.pid},' in (folder / ".lock").read_text()
+        return f"pid={job.pid}\n" in (folder / ".lock").read_text()
     except FileNotFoundError:
         return False
 

@@ -7,15 +7,18 @@ import pytest
 
 from lit_difrl.errors import UserError
 from lit_difrl.runs import lock
-from lit_difrl.runs.lock import RunLock
+from lit_difrl.runs.lock import lock_folder
 from tests.resume.faults import Pause, option
 from tests.runs import assert_same_run
 
 
 @pytest.fixture
 def short_waits(monkeypatch):
-    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.02)
-    monkeypatch.setattr(lock, "SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 1.0)
+
+
+def as_another_nodes(path):
+    return path.read_text().replace(f"host={socket.gethostname()}", "host=another-node")
 
 
 def test_a_second_fit_in_a_live_folder_is_refused(killed, unbroken, tmp_path):
@@ -31,22 +34,30 @@ def test_a_second_fit_in_a_live_folder_is_refused(killed, unbroken, tmp_path):
 @pytest.mark.parametrize("still_locked", [False, True])
 def test_a_dead_nodes_lock_is_taken_over(tmp_path, short_waits, still_locked):
     path = tmp_path / lock.NAME
-    path.write_text(json.dumps({"host": "another-node", "pid": 1, "time": time.time()}))
+    dead = lock_folder(tmp_path)
+    left = as_another_nodes(path)
+    dead.release()
+    path.write_text(left)
     with path.open() as file:
         if still_locked:  # as a file server that has not yet noticed the crash would have it
             fcntl.flock(file, fcntl.LOCK_EX)
-        taken = RunLock(tmp_path)
-    assert json.loads(path.read_text())["host"] == socket.gethostname()
+        taken = lock_folder(tmp_path)
+    assert taken.owner.hostname.startswith(socket.gethostname())
     taken.release()
     assert not path.exists()
 
 
-def test_a_live_job_on_another_node_is_heard_without_shared_locks(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.02)
-    monkeypatch.setattr(lock, "_try_lock", lambda file: None)
-    live = RunLock(tmp_path)
+def test_the_lock_of_a_killed_job_of_the_first_release_is_taken_over(tmp_path):
+    (tmp_path / lock.NAME).write_text(json.dumps({"host": "a", "pid": 1, "time": time.time()}))
+    lock_folder(tmp_path).release()
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_live_job_on_another_node_is_heard_without_shared_locks(tmp_path, short_waits):
+    live, path = lock_folder(tmp_path), tmp_path / lock.NAME
+    path.write_text(as_another_nodes(path))
     try:
         with pytest.raises(UserError, match="Another fit"):
-            RunLock(tmp_path)
+            lock_folder(tmp_path)
     finally:
         live.release()
