@@ -12,11 +12,12 @@ from lightning.pytorch import Trainer
 from lit_difrl.callbacks.base import StepCallback
 from lit_difrl.errors import UserError, require
 from lit_difrl.evaluation import EvaluationOptions, EvaluationResult
-from lit_difrl.evaluation.journal import Journal
 from lit_difrl.evaluation.stages import StageMatrix
 from lit_difrl.evaluation.summary import check_monitor
 from lit_difrl.evaluation.validation import report_validation
 from lit_difrl.module import DiffusionRL
+from lit_difrl.runs.files import STAGES_JSON
+from lit_difrl.runs.journal import Journal
 from lit_difrl.trainer import loop
 from lit_difrl.types import Batch
 
@@ -129,7 +130,7 @@ class Evaluation(StepCallback):
             self.stages.add(result)
             module.record(self.stages.metrics())
             if trainer.is_global_zero:
-                self.stages.save(Path(trainer.default_root_dir) / "stages.json")
+                self.stages.save(Path(trainer.default_root_dir) / STAGES_JSON.name)
 
     def state_dict(self) -> dict[str, Any]:
         return {"evaluated": self._evaluated, "stages": list(self.stages.rows)}
