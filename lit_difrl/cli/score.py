@@ -18,7 +18,7 @@ from lit_difrl.data.source import Source
 from lit_difrl.errors import UserError
 from lit_difrl.report.text import printable
 from lit_difrl.rewards import Grade, GraderPool, GraderSpec
-from lit_difrl.rewards.records import has_grading_record, json_safe
+from lit_difrl.rewards.regrading import has_grading_record, json_safe
 from lit_difrl.rewards.spec import BUILT_IN
 from lit_difrl.rewards.tally import Tally
 

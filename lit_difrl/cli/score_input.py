@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lit_difrl.data import lookup
+from lit_difrl.data.columns import Record, find, folded, is_blank
 from lit_difrl.data.files import read_file
-from lit_difrl.data.records import Record, find, folded, is_blank
 from lit_difrl.data.source import Source
 from lit_difrl.errors import UserError
 from lit_difrl.rewards import GraderSpec, Response, Row
-from lit_difrl.rewards.records import has_grading_record, row_from_grading_record
+from lit_difrl.rewards.regrading import has_grading_record, row_from_grading_record
 from lit_difrl.rewards.spec import BUILT_IN
 
 _SHIPPED = {*BUILT_IN, *BUILT_IN.values(), *lookup.GRADERS.values()}

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from lit_difrl.data.source import Example, RowFormat, Source, Stage
+from lit_difrl.data.source import Demonstration, RowFormat, Source, Stage
 
 if TYPE_CHECKING:
     from lit_difrl.data.datamodule import DataModule, EvalSet
 
-__all__ = ["DataModule", "EvalSet", "Example", "RowFormat", "Source", "Stage"]
+__all__ = ["DataModule", "Demonstration", "EvalSet", "RowFormat", "Source", "Stage"]
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ from decimal import Decimal
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
-from lit_difrl.data.records import BadField, brief, is_blank, unpack
+from lit_difrl.data.columns import BadField, brief, is_blank, unpack
 
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _COMMA_NUMBER = re.compile(r"[-+]?(\d+|\d{1,3}([. \u00a0\u202f]\d{3})+),\d+")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lit_difrl.data.answers import as_text
-from lit_difrl.data.records import BadField, brief, keyword, unpack
+from lit_difrl.data.columns import BadField, brief, keyword, unpack
 
 Turns = list[dict[str, str]]
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from lit_difrl.data import templates
+from lit_difrl.data.columns import brief, keyword
 from lit_difrl.data.items import Gold
-from lit_difrl.data.records import brief, keyword
 from lit_difrl.data.rows import Rows
 from lit_difrl.data.source import Source
 from lit_difrl.errors import UserError

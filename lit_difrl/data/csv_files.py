@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from itertools import chain, islice
 from typing import NamedTuple, TextIO
 
-from lit_difrl.data.records import MAX_RECORD_CHARACTERS, TOO_LARGE, Record, brief, fold
+from lit_difrl.data.columns import MAX_RECORD_CHARACTERS, TOO_LARGE, Record, brief, fold
 from lit_difrl.errors import UserError
 
 log = logging.getLogger(__name__)

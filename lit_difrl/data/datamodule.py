@@ -12,8 +12,8 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_only
 
 from lit_difrl.data import checks
+from lit_difrl.data.columns import keyword
 from lit_difrl.data.loading import load_rows
-from lit_difrl.data.records import keyword
 from lit_difrl.data.rows import Rows
 from lit_difrl.data.source import Source, Stage
 from lit_difrl.data.stream import Mixture, Order, Ordering, PromptStream

@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO, TextIO, cast
 
+from lit_difrl.data.columns import Record
 from lit_difrl.data.csv_files import read_csv
 from lit_difrl.data.json_files import read_json
-from lit_difrl.data.records import Record
 from lit_difrl.errors import UserError
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".gz")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lit_difrl.data.answers import as_text
-from lit_difrl.data.records import find, is_blank
+from lit_difrl.data.columns import find, is_blank
 from lit_difrl.errors import UserError
 
 

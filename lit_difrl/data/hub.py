@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from lit_difrl.data.records import Record
+from lit_difrl.data.columns import Record
 from lit_difrl.data.source import Source
 from lit_difrl.errors import UserError
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from lit_difrl.data.answers import as_text
-from lit_difrl.data.doubts import Doubts
-from lit_difrl.data.records import BadField, brief, folded, is_blank, unpack
+from lit_difrl.data.columns import BadField, brief, folded, is_blank, unpack
+from lit_difrl.data.row_warnings import RowWarnings
 
 
 def first_turn(value: Any) -> str:
@@ -23,7 +23,7 @@ def first_turn(value: Any) -> str:
     return turns[0]
 
 
-def read_instruction(fields: dict[str, Any], place: str, doubts: Doubts) -> tuple[str, str]:
+def read_instruction(fields: dict[str, Any], place: str, warnings: RowWarnings) -> tuple[str, str]:
     """The prompt and the output, which may be "", in Alpaca's, Dolly's or Self-Instruct's shape."""
     if not (instruction := _text(fields, "instruction")):
         raise BadField("instruction", "is empty")
@@ -31,7 +31,7 @@ def read_instruction(fields: dict[str, Any], place: str, doubts: Doubts) -> tupl
         raise BadField("history", "is not read; give a conversation as `messages`")
     instances = _instances(fields.get("instances")) or [fields]
     if len(instances) > 1:
-        doubts.add("have several instances, of which only the first is read", place)
+        warnings.add("have several instances, of which only the first is read", place)
     parts = [instruction, _text(instances[0], "context"), _text(instances[0], "input")]
     return "\n\n".join(filter(None, parts)), _text(instances[0], "output")
 

@@ -4,7 +4,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from lit_difrl.data.chats import Turns
-from lit_difrl.data.records import folded, is_blank, unpack
+from lit_difrl.data.columns import folded, is_blank, unpack
 
 _TEST_LISTS = ("test_list", "test_imports", "test_input", "test_output")
 

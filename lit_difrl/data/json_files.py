@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from lit_difrl.data.records import (
+from lit_difrl.data.columns import (
     MAX_NESTING,
     MAX_RECORD_CHARACTERS,
     TOO_DEEP,

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 from lit_difrl.data import checks
-from lit_difrl.data.doubts import Doubts
+from lit_difrl.data.columns import find, fold, folded, is_blank
 from lit_difrl.data.filters import Filter
-from lit_difrl.data.origins import Origin, locate
-from lit_difrl.data.records import find, fold, folded, is_blank
+from lit_difrl.data.resolving import ResolvedSource, resolve
+from lit_difrl.data.row_warnings import RowWarnings
 from lit_difrl.data.rows import Rows
 from lit_difrl.data.shapes import ShapeReader
 from lit_difrl.data.source import Source
@@ -36,29 +36,29 @@ def load_rows(
 
     Without `need_prompt`, a record may lack its question, which is enough to grade a response.
     """
-    origin = locate(source, default_split)
-    fill = partial(_read, origin, need_prompt)
-    if origin.version is None:
+    resolved = resolve(source, default_split)
+    fill = partial(_read, resolved, need_prompt)
+    if resolved.version is None:
         table = Table.in_memory(fill)
     else:
-        settings = [getattr(origin.source, name) for name in _READING]
-        table = Table.cached(repr((origin.version, settings, need_prompt)), fill)
-    rows = Rows(origin.name, origin.source, table)
+        settings = [getattr(resolved.source, name) for name in _READING]
+        table = Table.cached(repr((resolved.version, settings, need_prompt)), fill)
+    rows = Rows(resolved.name, resolved.source, table)
     for note in [*table.summary.notes, *checks.check_settings(rows, source)]:
         warn(f"{source.source}: {note}")
     return rows
 
 
-def _read(origin: Origin, need_prompt: bool, writer: TableWriter) -> Summary:
-    source = origin.source
-    doubts = Doubts()
-    shapes = ShapeReader(source, need_prompt, doubts)
+def _read(resolved: ResolvedSource, need_prompt: bool, writer: TableWriter) -> Summary:
+    source = resolved.source
+    warnings = RowWarnings()
+    shapes = ShapeReader(source, need_prompt, warnings)
     where = Filter(source.where or {})
     problems: list[str] = []
     kept = bad = filtered = 0
     names: dict[str, object] = {}
     unseen = {*where.tests, *source.mapped_columns}
-    for record in origin.records():
+    for record in resolved.records():
         try:
             if record.problem:
                 raise UserError(record.problem)
@@ -92,4 +92,4 @@ def _read(origin: Origin, need_prompt: bool, writer: TableWriter) -> Summary:
         cause = f": none of its {filtered:,} passes `where: {source.where}`" if filtered else ""
         raise UserError(f"{source.source} has no rows{cause}")
     notes = [f"left out {bad:,} bad rows:\n{listed}"] if bad else []
-    return writer.summary(columns, notes + doubts.notes())
+    return writer.summary(columns, notes + warnings.notes())

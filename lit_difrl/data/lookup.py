@@ -8,7 +8,7 @@ import re
 import zlib
 from collections.abc import Iterator
 
-from lit_difrl.data.records import Record
+from lit_difrl.data.columns import Record
 from lit_difrl.types import Grade, Response, Row
 
 GRADERS = {"lookup": f"{__name__}.has_fact", "lookup_strict": f"{__name__}.has_only_fact"}

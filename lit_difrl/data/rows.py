@@ -9,8 +9,8 @@ import numpy as np
 from lit_difrl.data import templates
 from lit_difrl.data.answers import as_text
 from lit_difrl.data.chats import Turns
+from lit_difrl.data.columns import fold, keyword
 from lit_difrl.data.items import Gold, Item, code_fields
-from lit_difrl.data.records import fold, keyword
 from lit_difrl.data.source import RowFormat, Source, given_settings, overlay, row_format
 from lit_difrl.data.table import Table
 from lit_difrl.rewards import GraderSpec

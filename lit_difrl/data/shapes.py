@@ -5,10 +5,7 @@ from typing import Any
 
 from lit_difrl.data import answers
 from lit_difrl.data.chats import Turns, read_turns
-from lit_difrl.data.doubts import Doubts
-from lit_difrl.data.instructions import first_turn, read_instruction
-from lit_difrl.data.items import Gold, Item, code_fields
-from lit_difrl.data.records import (
+from lit_difrl.data.columns import (
     MAX_PROMPT_CHARACTERS,
     BadField,
     Record,
@@ -18,6 +15,9 @@ from lit_difrl.data.records import (
     is_blank,
     keyword,
 )
+from lit_difrl.data.instructions import first_turn, read_instruction
+from lit_difrl.data.items import Gold, Item, code_fields
+from lit_difrl.data.row_warnings import RowWarnings
 from lit_difrl.data.source import Source
 from lit_difrl.errors import UserError
 from lit_difrl.rewards.answers import boxed_answer
@@ -42,8 +42,8 @@ _DOMAINS = {Gold.NONE: "chat", Gold.LETTER: "science", Gold.TESTS: "code"}
 class ShapeReader:
     """Turns the records of one source into items."""
 
-    def __init__(self, source: Source, need_prompt: bool, doubts: Doubts) -> None:
-        self._source, self._need_prompt, self._doubts = source, need_prompt, doubts
+    def __init__(self, source: Source, need_prompt: bool, warnings: RowWarnings) -> None:
+        self._source, self._need_prompt, self._warnings = source, need_prompt, warnings
         self._mapping = source.columns or {}
         for field, column in self._mapping.items():
             if field not in _MAPPABLE:
@@ -67,7 +67,7 @@ class ShapeReader:
         letter = answers.as_letter(answer) if answer and gold == Gold.ANSWER else None
         if letter and (domain == "science" or (not domain and answers.lists_options(question))):
             gold, answer = Gold.LETTER, letter
-        self._doubts.inspect(record, question, answer, gold, domain)
+        self._warnings.inspect(record, question, answer, gold, domain)
         held = {name for name in replies if self._get(fields, name)[0] == name}
         # Code graders read `prompt`, since a response may only complete it.
         if prompt_column in FIELDS["question"] and not (is_code and prompt_column == "prompt"):
@@ -92,7 +92,7 @@ class ShapeReader:
         except UserError as error:
             if not self._source.keep_bad_tests:
                 raise
-            self._doubts.add("have malformed tests", f"{record.place}: {error}")
+            self._warnings.add("have malformed tests", f"{record.place}: {error}")
             return False
 
     def _get(self, fields: dict[str, Any], field: str) -> tuple[str, Any]:
@@ -140,7 +140,7 @@ class ShapeReader:
                 replies.setdefault("response", output)
         if not turns:
             if not fields.keys().isdisjoint(FIELDS["question"]):
-                self._doubts.add("have an empty question, and are graded even so", record.place)
+                self._warnings.add("have an empty question, and are graded even so", record.place)
             return column, turns, replies
         if turns[-1]["role"] == "system" or is_blank(turns[-1]["content"]):
             raise BadField(column, "must end with a user's turn that is not empty")
@@ -162,7 +162,7 @@ class ShapeReader:
                 raise BadField(column, "is empty")
         if "question" not in self._mapping:
             if "instruction" in fields and is_blank(fields.get("turns")):
-                return "instruction", *read_instruction(fields, record.place, self._doubts)
+                return "instruction", *read_instruction(fields, record.place, self._warnings)
             if "turns" in fields:
                 return "turns", first_turn(fields["turns"]), ""
         raise BadField(

@@ -9,13 +9,17 @@ from lit_difrl.rewards import GraderSpec
 
 
 @dataclass
-class Example:
+class Demonstration:
     """A few-shot example: one user turn and its reply."""
 
     question: str
     """The user's turn. It goes through the template too."""
     response: str
     """The assistant's reply."""
+
+    def __repr__(self) -> str:
+        # Fingerprints in checkpoints hash this text, so it keeps the class's released name.
+        return f"Example(question={self.question!r}, response={self.response!r})"
 
 
 @dataclass(kw_only=True)
@@ -26,7 +30,7 @@ class RowFormat:
     """The user's turn, with `{question}`, `{choices}` or `{COLUMN}`. Other braces are kept."""
     system: str | None = None
     """The system prompt. "" gives no system turn at all, not even the chat template's own."""
-    few_shot: list[Example] | None = None
+    few_shot: list[Demonstration] | None = None
     """Turns to put before the question."""
     prefill: str | None = None
     """Text that opens the assistant's turn. The response continues it."""

@@ -6,8 +6,8 @@ from string import ascii_uppercase as LETTERS
 from typing import Any
 
 from lit_difrl.data.answers import as_text
+from lit_difrl.data.columns import find, fold, folded
 from lit_difrl.data.items import Item, code_fields
-from lit_difrl.data.records import find, fold, folded
 from lit_difrl.rewards.code_tests import CodeTests
 
 # The first group is a LaTeX command: `\boxed{answer}` must not give the answer away.

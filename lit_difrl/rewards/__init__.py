@@ -2,7 +2,7 @@
 
 from lit_difrl.rewards.code_tests import CodeTests, tests_from_record
 from lit_difrl.rewards.pool import GraderPool
-from lit_difrl.rewards.records import grading_record
+from lit_difrl.rewards.regrading import grading_record
 from lit_difrl.rewards.spec import GraderSpec
 from lit_difrl.types import Grade, Response, Row
 

@@ -86,12 +86,12 @@ def _run_stdio(program: str, tests: CodeTests, limits: Limits) -> Iterator[tuple
     for stdin, expected in zip(tests.cases, tests.expected, strict=True):
         stdin = stdin.replace("\r\n", "\n")
         stdin += "\n" if stdin and not stdin.endswith("\n") else ""
-        outcome = _SANDBOX.run({"kind": "stdio", "program": program}, limits, stdin)
-        right = outcome.clean_exit and same_output(
-            outcome.stdout.decode(errors="replace"), expected
+        execution = _SANDBOX.run({"kind": "stdio", "program": program}, limits, stdin)
+        right = execution.clean_exit and same_output(
+            execution.stdout.decode(errors="replace"), expected
         )
         yield (
-            _verdict(right, outcome.timed_out or outcome.seconds > limits.seconds),
+            _verdict(right, execution.timed_out or execution.seconds > limits.seconds),
             len(tests.cases),
         )
 
@@ -105,16 +105,16 @@ def _run_in_harness(
     limits = replace(limits, steps=most + 2)
     done, total = 0, None
     while total is None or done < total:
-        outcome = _SANDBOX.run(job | {"program": program, "first": done}, limits)
-        if not outcome.reports:  # The program did not load.
+        execution = _SANDBOX.run(job | {"program": program, "first": done}, limits)
+        if not execution.reports:  # The program did not load.
             return
-        count, *results = outcome.reports
+        count, *results = execution.reports
         total = total or int(count)
         for result in results[: total - done]:
             yield _judge(result, tests.expected[done : done + 1], limits), total
             done += 1
         if done < total:
-            yield _verdict(False, outcome.timed_out), total
+            yield _verdict(False, execution.timed_out), total
             done += 1
 
 

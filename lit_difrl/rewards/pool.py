@@ -148,7 +148,7 @@ class _Worker:
         # The child inherits the mask, so no signal can end it before it has set its handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            self._keeper = subprocess.Popen(
+            self._supervisor = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(path), *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # A grader's prints must not mix with a command's JSON.
@@ -193,9 +193,9 @@ class _Worker:
         self.channel.close()
 
     def stop(self) -> int:
-        """Wait until the keeper has cleaned up, and return the signal that ended the worker."""
+        """Wait until the supervisor has cleaned up, and return the signal that ended the worker."""
         self.release()
-        return self._keeper.wait() if os.getpid() == self._owner else 0
+        return self._supervisor.wait() if os.getpid() == self._owner else 0
 
     def _died(self) -> Grade:
         number = self.stop()

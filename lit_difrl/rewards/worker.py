@@ -1,11 +1,11 @@
-"""A grading process, and the keeper that outlives it to clean up.
+"""A grading process, and the supervisor that outlives it to clean up.
 
-    pool --lifeline--> keeper --fork--> worker --> whatever a grader starts
-      `------------- requests and replies ---^
+    pool --lifeline--> supervisor --fork--> worker --> whatever a grader starts
+      `--------------- requests and replies ---^
 
-The keeper runs no grader, so it always notices the lifeline close: because the pool wants the
-worker gone, or because the pool's process has died. It then kills every descendant and removes
-their temporary files.
+The supervisor runs no grader, so it always notices the lifeline, a pipe, close: because the pool
+wants the worker gone, or because the pool's process has died. It then kills every descendant and
+removes their temporary files.
 """
 
 from __future__ import annotations

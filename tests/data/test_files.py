@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lit_difrl.data import csv_files, json_files
+from lit_difrl.data.columns import MAX_PROMPT_CHARACTERS
 from lit_difrl.data.encoding import encode_prompt
-from lit_difrl.data.records import MAX_PROMPT_CHARACTERS
 from tests.data.helpers import jsonl, load, numbered, prompt, refusal, write
 
 RECORDS = [

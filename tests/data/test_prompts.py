@@ -1,6 +1,6 @@
 import pytest
 
-from lit_difrl.data import Example
+from lit_difrl.data import Demonstration
 from lit_difrl.data.encoding import encode_prompt, encode_response
 from lit_difrl.errors import UserError
 from tests.data.helpers import load, prompt, refusal
@@ -40,7 +40,7 @@ def test_system_prompt_examples_options_and_prefill_come_in_order(tokenizer):
         [{"question": "2+2?"}],
         system="Count.",
         template="Q: {question}",
-        few_shot=[Example("1+1?", "2")],
+        few_shot=[Demonstration("1+1?", "2")],
         prefill="It is",
         chat_options={
             "chat_template": CHAT_TEMPLATE + "{% if enable_thinking is false %}<no>{% endif %}",

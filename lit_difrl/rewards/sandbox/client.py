@@ -27,7 +27,7 @@ main(int(sys.argv[1]))
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Execution:
     clean_exit: bool
     timed_out: bool
     seconds: float
@@ -42,7 +42,7 @@ class Sandbox:
     def __init__(self) -> None:
         self._launcher: subprocess.Popen[bytes] | None = None
 
-    def run(self, job: dict[str, Any], limits: Limits, stdin: str = "") -> Outcome:
+    def run(self, job: dict[str, Any], limits: Limits, stdin: str = "") -> Execution:
         """Run a job of `harness.py`. An exception means that the sandbox failed, not the code."""
         secret = secrets.token_hex(16)
         folder = Path(tempfile.mkdtemp(prefix="lit-difrl-code-"))
@@ -58,7 +58,7 @@ class Sandbox:
             # The last line is empty, or was cut short.
             reports = [line.removeprefix(secret) for line in lines[:-1] if line.startswith(secret)]
             stdout = (folder / "stdout").read_bytes()
-            return Outcome(clean_exit, timed_out, seconds, stdout, reports)
+            return Execution(clean_exit, timed_out, seconds, stdout, reports)
         finally:
             remove_tree(str(folder))
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from lit_difrl.data import benchmarks, hub, lookup
 from lit_difrl.data.bundle import bundled
+from lit_difrl.data.columns import Record, find, folded
 from lit_difrl.data.files import SUFFIXES, read_file
-from lit_difrl.data.records import Record, find, folded
 from lit_difrl.data.source import Source, overlay
 from lit_difrl.errors import UserError
 
@@ -20,7 +20,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 @dataclass(frozen=True)
-class Origin:
+class ResolvedSource:
     name: str
     source: Source
     """The user's settings, over those of the benchmark or task that they name."""
@@ -29,7 +29,7 @@ class Origin:
     """Changes with the records. None where they are too few to be worth a cache."""
 
 
-def locate(source: Source, default_split: str) -> Origin:
+def resolve(source: Source, default_split: str) -> ResolvedSource:
     name = source.source
     if name in lookup.GRADERS or (name == "everyday" and not Path(name).exists()):
         return _open_task(source, source.split or default_split)
@@ -41,24 +41,28 @@ def locate(source: Source, default_split: str) -> Origin:
         _refuse(source, "no benchmark", "path")
         return _open(source, default_split)
     if source.path is None:
-        origin = _open(overlay(benchmark, replace(source, source=benchmark.source)), default_split)
+        resolved = _open(
+            overlay(benchmark, replace(source, source=benchmark.source)), default_split
+        )
     else:
-        origin = _open_local_copy(benchmark, source, default_split)
-    return replace(origin, name=definition.stem)
+        resolved = _open_local_copy(benchmark, source, default_split)
+    return replace(resolved, name=definition.stem)
 
 
-def _open_task(source: Source, split: str) -> Origin:
+def _open_task(source: Source, split: str) -> ResolvedSource:
     name = source.source
     _refuse(source, "a built-in task", "path", "config", "file", "revision")
     if split not in ("train", "test"):
         raise UserError(f"{name} has the splits train and test, not {split!r}")
     if name in lookup.GRADERS:
         task = Source(name, limit=lookup.DEFAULT_ROWS[split], graders=[lookup.GRADERS[name]])
-        return Origin(name, overlay(task, source), lambda: lookup.lookup_records(split))
-    return Origin(name, source, lambda: read_file(bundled("data") / name / f"{split}.jsonl"))
+        return ResolvedSource(name, overlay(task, source), lambda: lookup.lookup_records(split))
+    return ResolvedSource(
+        name, source, lambda: read_file(bundled("data") / name / f"{split}.jsonl")
+    )
 
 
-def _open_local_copy(benchmark: Source, source: Source, default_split: str) -> Origin:
+def _open_local_copy(benchmark: Source, source: Source, default_split: str) -> ResolvedSource:
     copy = source.path
     assert copy is not None
     path = Path(copy).expanduser()
@@ -68,18 +72,20 @@ def _open_local_copy(benchmark: Source, source: Source, default_split: str) -> O
         benchmark = replace(benchmark, config=None, split=None, file=None)
         source = replace(source, split=None)
     benchmark = replace(benchmark, revision=None)
-    origin = _open(overlay(benchmark, replace(source, source=copy)), default_split)
+    resolved = _open(overlay(benchmark, replace(source, source=copy)), default_split)
     # A copy may be in another shape that we know, such as OPDLM's, where the mapping is no use.
-    first = folded(next(origin.records(), Record({}, "")).fields)
+    first = folded(next(resolved.records(), Record({}, "")).fields)
     mapping = {
         field: column
         for field, column in (benchmark.columns or {}).items()
         if not column or find(first, column if isinstance(column, str) else column[0]) is not None
     }
-    return replace(origin, source=replace(origin.source, columns=mapping | (source.columns or {})))
+    return replace(
+        resolved, source=replace(resolved.source, columns=mapping | (source.columns or {}))
+    )
 
 
-def _open(source: Source, default_split: str) -> Origin:
+def _open(source: Source, default_split: str) -> ResolvedSource:
     name = source.source
     path = Path(name).expanduser()
     if path.is_dir() and source.file:
@@ -95,7 +101,7 @@ def _open(source: Source, default_split: str) -> Origin:
     if source.file:
         return _open_part(source, hub.download(name, source.file, source.revision), source.file)
     version, records = hub.open_split(source, source.split or default_split)
-    return Origin(path.name, source, records, version)
+    return ResolvedSource(path.name, source, records, version)
 
 
 def _files(name: str) -> list[Path]:
@@ -111,14 +117,14 @@ def _matching(path: Path) -> list[Path]:
     return sorted(p for p in map(Path, glob.glob(str(path), recursive=True)) if p.is_file())
 
 
-def _open_part(source: Source, folder: Path, pattern: str) -> Origin:
+def _open_part(source: Source, folder: Path, pattern: str) -> ResolvedSource:
     paths = _matching(folder / pattern)
     if not paths:
         raise UserError(f"{source.source} has no file {pattern}; check `file`")
     return _open_files(source, paths)
 
 
-def _open_files(source: Source, paths: list[Path]) -> Origin:
+def _open_files(source: Source, paths: list[Path]) -> ResolvedSource:
     def records() -> Iterator[Record]:
         for path in paths:
             yield from read_file(path, source.encoding, source.mapped_columns)
@@ -129,7 +135,7 @@ def _open_files(source: Source, paths: list[Path]) -> Origin:
     version = repr(([str(path.resolve()) for path in paths], stamps))
     size = sum(stat.st_size for stat in stats) * (10 if paths[0].suffix in _PACKED else 1)
     name = paths[0].name.partition(".")[0] or paths[0].name
-    return Origin(name, source, records, version if size >= _CACHE_FROM_BYTES else None)
+    return ResolvedSource(name, source, records, version if size >= _CACHE_FROM_BYTES else None)
 
 
 def _refuse(source: Source, kind: str, *settings: str) -> None:

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
+from lit_difrl.data.columns import Record
 from lit_difrl.data.items import Gold
-from lit_difrl.data.records import Record
 
 _NO_GOLD = "have no answer or tests, unlike the others, and count as ungraded"
 _TOTAL = "look like a spreadsheet's total, not a question"
@@ -13,15 +13,15 @@ _LOST_BACKSLASH = (
 )
 
 
-class Doubts:
+class RowWarnings:
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
         self._first: dict[str, str] = {}
         self._any_gold = False
 
-    def add(self, doubt: str, example: str) -> None:
-        self._counts[doubt] += 1
-        self._first.setdefault(doubt, example)
+    def add(self, warning: str, example: str) -> None:
+        self._counts[warning] += 1
+        self._first.setdefault(warning, example)
 
     def inspect(
         self, record: Record, question: str, answer: str | None, gold: Gold, domain: str | None
@@ -39,7 +39,7 @@ class Doubts:
 
     def notes(self) -> list[str]:
         return [
-            f"{count:,} rows {doubt}. The first is {self._first[doubt]}"
-            for doubt, count in self._counts.items()
-            if self._any_gold or doubt != _NO_GOLD
+            f"{count:,} rows {warning}. The first is {self._first[warning]}"
+            for warning, count in self._counts.items()
+            if self._any_gold or warning != _NO_GOLD
         ]
