@@ -53,8 +53,7 @@ def read_entries(source: Source, warn: Callable[[str], None]) -> Iterator[Entry]
 
 
 def _records(source: Source) -> Iterator[Record]:
-    named = [column for column in (source.columns or {}).values() if isinstance(column, str)]
-    for record in read_file(Path(source.source), source.encoding, named):
+    for record in read_file(Path(source.source), source.encoding, source.mapped_columns):
         if record.problem:
             raise UserError(f"{record.place}: {record.problem}")
         if not all(map(is_blank, record.fields.values())):

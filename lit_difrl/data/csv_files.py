@@ -5,9 +5,9 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import chain, islice
-from typing import NamedTuple, TextIO
+from typing import NamedTuple
 
-from lit_difrl.data.columns import MAX_RECORD_CHARACTERS, TOO_LARGE, Record, brief, fold
+from lit_difrl.data.columns import MAX_RECORD_CHARACTERS, Record, brief, fold
 from lit_difrl.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -28,9 +28,8 @@ class _Header(NamedTuple):
     cells: list[str]
 
 
-def read_csv(text: TextIO, name: str, columns: Collection[str]) -> Iterator[Record]:
+def read_csv(lines: Iterator[str], name: str, columns: Collection[str]) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    lines = _lines(text, name)
     top = list(islice(lines, _HEADER_WITHIN_LINES))
     if not any(line.strip() for line in top):
         return
@@ -70,15 +69,8 @@ def read_csv(text: TextIO, name: str, columns: Collection[str]) -> Iterator[Reco
         yield Record({k: v for k, v in pairs if k}, place, delimiter=header.delimiter)
 
 
-def _lines(text: TextIO, name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_RECORD_CHARACTERS:
-            raise UserError(f"{name}, line {number}: {TOO_LARGE}")
-        yield line.lstrip("\ufeff")
-
-
 def _find_header(top: list[str], name: str, known: set[str]) -> _Header:
-    """The first line that names the most known columns."""
+    """The first line that names the most known columns. `csv.Sniffer` cannot pass a title."""
     candidates = [
         _Header(number, delimiter, next(csv.reader([line[:100_000]], delimiter=delimiter), []))
         for number, line in enumerate(top, 1)

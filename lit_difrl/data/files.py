@@ -1,17 +1,17 @@
 """Read a file's records. Its content decides the format, since names often mislead."""
 
-import codecs
 import gzip
 import io
+import json
 import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import IO, TextIO, cast
+from typing import IO, Any, cast
 
-from lit_difrl.data.columns import Record
+from lit_difrl.data.columns import MAX_RECORD_CHARACTERS, TOO_LARGE, Record
 from lit_difrl.data.csv_files import read_csv
-from lit_difrl.data.json_files import read_json
+from lit_difrl.data.json_files import is_json_lines, read_json, read_json_lines
 from lit_difrl.errors import UserError
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".parquet", ".gz")
@@ -26,14 +26,19 @@ _UNREADABLE = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the data with `git lfs pull`",
     b"<!DOCTYPE": "a web page; download the raw file instead",
 }
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 _HEAD_BYTES = 2**16
+
+
+def read_text(path: Path) -> str:
+    """The text of a UTF-8, UTF-16 or UTF-32 file, without its byte order mark."""
+    try:
+        content = path.read_bytes()
+        return content.decode(json.detect_encoding(content))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line} is not UTF-8. Save the file as UTF-8.") from None
 
 
 def read_file(
@@ -53,7 +58,13 @@ def read_file(
             if head.startswith(b"PAR1"):
                 yield from _read_parquet(binary, str(path))
                 return
-            encoding = _encoding_of(head, encoding)
+            # The bytes can only show which Unicode they are, so `encoding` covers all the rest.
+            detected = json.detect_encoding(head)
+            encoding = encoding if encoding and detected == "utf-8" else detected
+            try:
+                text = io.TextIOWrapper(binary, encoding)
+            except LookupError:
+                raise UserError(f"encoding {encoding!r} is unknown; try cp1252 or utf-8") from None
             start = head.decode(encoding, errors="replace").lstrip()
             if "\0" in start[:1024]:
                 line = start.partition("\0")[0].count("\n") + 1
@@ -61,11 +72,12 @@ def read_file(
                     f"{path}, line {line}: found a NUL byte. If this is text, remove it; the only"
                     " binary format that can be read is Parquet"
                 )
-            text = cast(TextIO, io.TextIOWrapper(binary, encoding))
-            if _is_json(path, start):
-                yield from read_json(text, str(path))
+            if not _is_json(path, start):
+                yield from read_csv(_lines(text, path), str(path), columns)
+            elif is_json_lines(start):
+                yield from read_json_lines(_lines(text, path), str(path))
             else:
-                yield from read_csv(text, str(path), columns)
+                yield from read_json(text.read(), str(path))
     except UnicodeError:
         raise UserError(
             f"{path}, line {_first_undecodable_line(path, encoding)}: the text is not {encoding}."
@@ -77,26 +89,23 @@ def read_file(
         raise UserError(f"cannot read {path}: {error.strerror or error}") from None
 
 
+def arrow_records(batches: Iterable[Any], name: str) -> Iterator[Record]:
+    rows = (fields for batch in batches for fields in batch.to_pylist())
+    return (Record(fields, f"{name}, row {number}") for number, fields in enumerate(rows, 1))
+
+
 def _open(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
         zipped = file.read(2) == b"\x1f\x8b"
     return cast(IO[bytes], gzip.open(path)) if zipped else path.open("rb")
 
 
-def _encoding_of(head: bytes, given: str | None) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if given:
-        try:
-            "".encode(given)
-        except LookupError:
-            raise UserError(f"encoding {given!r} is unknown; try cp1252 or utf-8") from None
-        return given
-    # Every format starts with ASCII, which has a zero byte beside it in UTF-16.
-    if head[:4:2] == b"\0\0":
-        return "utf-16-be"
-    return "utf-16-le" if head[1:4:2] == b"\0\0" else "utf-8"
+def _lines(text: IO[str], path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_RECORD_CHARACTERS:
+            raise UserError(f"{path}, line {number}: {TOO_LARGE}")
+        # Files that were joined together have byte order marks in the middle.
+        yield line.lstrip("\ufeff")
 
 
 def _is_json(path: Path, start: str) -> bool:
@@ -108,14 +117,8 @@ def _is_json(path: Path, start: str) -> bool:
 
 
 def _first_undecodable_line(path: Path, encoding: str | None) -> int:
-    number = 1
     with io.TextIOWrapper(_open(path), encoding, errors="replace") as text:
-        while chunk := text.read(_HEAD_BYTES):
-            before, found, _ = chunk.partition("\ufffd")
-            number += before.count("\n")
-            if found:
-                break
-    return number
+        return next((n for n, line in enumerate(text, 1) if "\ufffd" in line), 1)
 
 
 def _read_parquet(binary: IO[bytes], name: str) -> Iterator[Record]:
@@ -123,9 +126,6 @@ def _read_parquet(binary: IO[bytes], name: str) -> Iterator[Record]:
     import pyarrow.parquet
 
     try:
-        batches = pyarrow.parquet.ParquetFile(binary).iter_batches(batch_size=256)
-        rows = (fields for batch in batches for fields in batch.to_pylist())
-        for number, fields in enumerate(rows, 1):
-            yield Record(fields, f"{name}, row {number}")
+        yield from arrow_records(pyarrow.parquet.ParquetFile(binary).iter_batches(256), name)
     except pyarrow.ArrowException as error:
         raise UserError(f"{name} is a damaged or unfinished Parquet file ({error})") from None

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from lit_difrl.data.columns import Record
+from lit_difrl.data.files import arrow_records
 from lit_difrl.data.source import Source
 from lit_difrl.errors import UserError
 
@@ -43,16 +45,14 @@ def open_split(source: Source, split: str) -> tuple[str, Callable[[], Iterator[R
             )
     except Exception as error:
         raise _unavailable(f"split {split!r} of {name}", error, folder.is_dir()) from None
-
-    def records() -> Iterator[Record]:
-        # As Arrow, so that no image or audio column is decoded.
-        batches = dataset.with_format("arrow").iter(batch_size=256)
-        rows = (fields for batch in batches for fields in batch.to_pylist())
-        for number, fields in enumerate(rows, 1):
-            yield Record(fields, f"{name} ({split}), row {number}")
-
     files = [Path(entry["filename"]) for entry in dataset.cache_files]
-    return repr((name, split, [(str(file), file.stat().st_mtime_ns) for file in files])), records
+    version = repr((name, split, [(str(file), file.stat().st_mtime_ns) for file in files]))
+    return version, lambda: dataset_records(dataset, f"{name} ({split})")
+
+
+def dataset_records(dataset: Any, name: str) -> Iterator[Record]:
+    # As Arrow, so that no image or audio column is decoded.
+    return arrow_records(dataset.with_format("arrow").iter(batch_size=256), name)
 
 
 def _unavailable(what: str, error: Exception, local: bool = False) -> UserError:

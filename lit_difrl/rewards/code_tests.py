@@ -201,7 +201,7 @@ def _starter(record: dict[str, Any]) -> str:
     prompt = record.get("prompt")
     if not isinstance(prompt, str) or not re.search(r"^def \w+\(", prompt, re.MULTILINE):
         return ""
-    return prompt if _parses(prompt) or _parses(prompt + "\n    pass") else ""
+    return prompt if parse_python(prompt) or parse_python(prompt + "\n    pass") else ""
 
 
 def _time_limit(record: dict[str, Any]) -> float | None:
@@ -243,13 +243,9 @@ def _decoded(field: str, value: Any) -> Any:
 
 
 def _python(field: str, source: Any) -> str:
-    if not isinstance(source, str) or not _parses(source):
+    if not isinstance(source, str) or not parse_python(source):
         _refuse(field, f"is not valid Python: {source!r:.60}")
     return source
-
-
-def _parses(source: str) -> bool:
-    return parse_python(source) is not None
 
 
 def _stream(field: str, value: object) -> str:

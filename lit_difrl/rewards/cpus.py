@@ -2,22 +2,9 @@
 
 from __future__ import annotations
 
-import math
-import os
 from collections.abc import Mapping
-from pathlib import Path
 
 MAX_DEFAULT_WORKERS = 32
-
-
-def usable_cpus() -> int:
-    """Those that this process may run on, within its container's quota."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cpus or 1, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        return cpus or 1
 
 
 def workers_per_rank(cpus: int, environment: Mapping[str, str]) -> int:

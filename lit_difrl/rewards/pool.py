@@ -20,7 +20,7 @@ from typing import Self
 
 from lit_difrl.errors import UserError, require
 from lit_difrl.rewards.answers import gold_answer, plain_number
-from lit_difrl.rewards.cpus import usable_cpus, workers_per_rank
+from lit_difrl.rewards.cpus import workers_per_rank
 from lit_difrl.rewards.sandbox.confine import missing_protections
 from lit_difrl.rewards.spec import BUILT_IN, GraderSpec
 from lit_difrl.rewards.worker import STOP_SIGNALS
@@ -53,7 +53,11 @@ class GraderPool:
 
     def __init__(self, workers: int | None = None) -> None:
         require("GraderPool", (workers is None or workers >= 1, "workers must be at least 1"))
-        self.workers = workers or workers_per_rank(usable_cpus(), os.environ)
+        if workers is None:
+            import loky  # Its count respects CPU affinity and a container's quota.
+
+            workers = workers_per_rank(loky.cpu_count(), os.environ)
+        self.workers = workers
         self._idle: list[_Worker] = []
         weakref.finalize(self, _stop_all, self._idle)
 
@@ -193,7 +197,7 @@ class _Worker:
         self.channel.close()
 
     def stop(self) -> int:
-        """Wait until the supervisor has cleaned up, and return the signal that ended the worker."""
+        """Wait for the supervisor to clean up, and return the signal that ended the worker."""
         self.release()
         return self._supervisor.wait() if os.getpid() == self._owner else 0
 

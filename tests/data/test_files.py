@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
@@ -9,9 +10,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from lit_difrl.data import csv_files, json_files
+from lit_difrl.data import files, json_files
 from lit_difrl.data.columns import MAX_PROMPT_CHARACTERS
 from lit_difrl.data.encoding import encode_prompt
+from lit_difrl.errors import UserError
 from tests.data.helpers import jsonl, load, numbered, prompt, refusal, write
 
 RECORDS = [
@@ -38,6 +40,9 @@ SAVED = {
     "array.json": json.dumps(RECORDS, indent=2),
     "array.jsonl": json.dumps(RECORDS),
     "wrapped.json": json.dumps({"data": RECORDS}, indent=1),
+    "trailing-comma.json": json.dumps(RECORDS, indent=1).removesuffix("\n]") + ",\n]\n",
+    "joined.json": "".join("\ufeff" + json.dumps([record]) for record in RECORDS),
+    "commas.jsonl": jsonl(RECORDS).replace("}\n", "},\n"),
     "indented.jsonl": "\n".join(json.dumps(record, indent=1) for record in RECORDS),
     "blank-lines.jsonl": "\n" + jsonl(RECORDS).replace("\n", "\r\n\r\n"),
     "joined.jsonl": "".join("\ufeff" + jsonl([record]) for record in RECORDS),
@@ -69,8 +74,7 @@ def test_every_way_of_saving_rows_gives_the_same_token_ids(name, tokenizer):
 
 @settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=HealthCheck)
 @given(st.lists(st.text("a,;|\"'\n\t {}\\é\u2028", max_size=12), min_size=1, max_size=4))
-def test_any_text_survives_csv_and_json_read_in_small_pieces(monkeypatch, texts):
-    monkeypatch.setattr(json_files, "_CHUNK", 8)
+def test_any_text_survives_csv_and_json(texts):
     records = [{"question": f"Q{text}", "answer": "1"} for text in texts]
     for content in (table(records), table(records, delimiter=";"), json.dumps(records, indent=1)):
         assert list(map(prompt, load(write(content, "rows")))) == [f"Q{text}" for text in texts]
@@ -82,9 +86,10 @@ BROKEN = [
     ("a.jsonl", jsonl([*RECORDS, {"question": " ", "id": 3}]), "line 3: field 'question' is empty"),
     ("a.jsonl", '{"query": "x"}', "'query'. Name the prompt's column"),
     ("a.jsonl", '{"question": "\\ud83d"}', "line 1: the text has half of a Unicode"),
-    ("a.json", '[\n{"question": "x"},\n3]', "a.json, line 3: expected an object"),
-    ("a.json", '[\n{"question": "x"}\n{"question": "y"}]', "line 3: not valid JSON: a comma"),
+    ("a.json", '[\n{"question": "x"},\n3]', "a.json, row 2: expected an object"),
+    ("a.json", '[\n{"question": "x"}\n{"question": "y"}]', "line 3: not valid JSON: Expecting ','"),
     ("a.json", '[{"question": "x"},', "cut short"),
+    ("a.json", '{"data": [{"question": "x"}], "n": 1}', "'data' must be its object's only field"),
     ("a.json", "// notes, mine\n" + json.dumps(RECORDS, indent=1), "line 1: not valid JSON"),
     ("a.csv", 'question,answer\n"two\nlines",1\nOne, two,3\n', "a.csv, line 4: 3 cells"),
     ("a.csv", 'question,answer\n"open,1\nnext,2\n', "a.csv, line 2: unexpected end"),
@@ -115,6 +120,22 @@ def test_the_settings_that_messages_suggest_work():
     assert (prompt(row), row.answer) == ("Zoë's half of 2501?", "1250.5")
 
 
+def test_an_unknown_encoding_is_named():
+    assert "encoding 'ansi' is unknown" in refusal(write(table(), "a.csv"), encoding="ansi")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+def test_read_text_reads_any_unicode(encoding):
+    assert files.read_text(Path(write("name: Zoë\n".encode(encoding), "a.yaml"))) == "name: Zoë\n"
+
+
+def test_read_text_names_what_it_cannot_read():
+    with pytest.raises(UserError, match="a.yaml, line 2 is not UTF-8"):
+        files.read_text(Path(write("a: 1\nname: Zoë\n".encode("cp1252"), "a.yaml")))
+    with pytest.raises(UserError, match="Cannot read b.yaml: No such file"):
+        files.read_text(Path("b.yaml"))
+
+
 def test_skipped_rows_are_counted_and_placed(caplog):
     rows = load(write("{oops\n" * 7 + jsonl(RECORDS)), skip_bad_rows=True)
     assert len(rows) == 2
@@ -141,13 +162,14 @@ def test_nesting_past_the_limit_is_refused(depth, around):
         return write(around.format('{"question": "x", "a": ' + "[" * levels + "]" * levels + "}"))
 
     assert len(load(nested(63))) == 1
-    assert "line 1: the row is nested deeper than the limit of 64" in refusal(nested(depth))
+    place = "row 1" if (around, depth) == ("[{}]", 64) else "line 1"
+    assert f"{place}: the row is nested deeper than the limit of 64" in refusal(nested(depth))
 
 
 def test_size_past_the_limit_is_refused(monkeypatch):
     too_long = [{"question": "x" * (MAX_PROMPT_CHARACTERS + 1)}]
     assert "field 'question' is over the limit" in refusal(too_long)
-    for reader in (json_files, csv_files):
+    for reader in (json_files, files):
         monkeypatch.setattr(reader, "MAX_RECORD_CHARACTERS", 1000)
     records = [{"question": "x", "notes": "y" * 2000}]
     for content in (jsonl(records), json.dumps(records), table(records)):
