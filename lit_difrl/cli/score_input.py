@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 
 
 def read_entries(source: Source, warn: Callable[[str], None]) -> Iterator[Entry]:
-    path = Path(source.source)
+    path = Path(source.name)
     if not path.is_file():
         raise UserError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
     first = next(_records(source), None)
@@ -53,7 +53,7 @@ def read_entries(source: Source, warn: Callable[[str], None]) -> Iterator[Entry]
 
 
 def _records(source: Source) -> Iterator[Record]:
-    for record in read_file(Path(source.source), source.encoding, source.mapped_columns):
+    for record in read_file(Path(source.name), source.encoding, source.mapped_columns):
         if record.problem:
             raise UserError(f"{record.place}: {record.problem}")
         if not all(map(is_blank, record.fields.values())):
@@ -67,7 +67,7 @@ def _sample_rows(source: Source) -> Iterator[tuple[Record, Row]]:
     To name a recorded grader of one's own is to allow it, with the recorded weights.
     """
     if set(source.columns or ()) - {"response"}:
-        raise UserError(f"{source.source} is a samples file, so --column can only name response")
+        raise UserError(f"{source.name} is a samples file, so --column can only name response")
     named = tuple(map(GraderSpec.parse, source.graders or ()))
     recorded = {spec.name for _, row in _recorded_rows(source) for spec in row.graders}
     foreign = sorted(name for name in recorded if name not in _SHIPPED)
@@ -75,7 +75,7 @@ def _sample_rows(source: Source) -> Iterator[tuple[Record, Row]]:
         return ((record, replace(row, graders=named)) for record, row in _recorded_rows(source))
     if unnamed := [name for name in foreign if GraderSpec(name) not in named]:
         raise UserError(
-            f"{source.source} was graded by {', '.join(map(repr, unnamed))}, and a file alone"
+            f"{source.name} was graded by {', '.join(map(repr, unnamed))}, and a file alone"
             " cannot make score import code. If you trust it, name each with --grader NAME;"
             " or name another grader to use instead."
         )

@@ -39,7 +39,7 @@ def read(path: Path) -> Source:
         source = parser.instantiate(parser.parse_object({"benchmark": settings})).benchmark
     except (ArgumentError, yaml.YAMLError, ValueError) as error:
         raise UserError(f"the benchmark definition {path} is not valid: {error}") from None
-    beside = path.parent / source.source
+    beside = path.parent / source.name
     return replace(source, source=str(beside)) if beside.exists() else source
 
 

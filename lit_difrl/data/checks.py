@@ -28,7 +28,7 @@ def check_settings(rows: Rows, given: Source) -> Iterator[str]:
         named = templates.placeholders(template)
         if not named & known - {"choices"}:
             raise UserError(
-                f"{given.source}: the template {template!r} would give every row the same prompt;"
+                f"{given.name}: the template {template!r} would give every row the same prompt;"
                 " put {question} in it"
             )
         for name in sorted(named - known):
@@ -76,5 +76,6 @@ def find_repeats(train: Sequence[Rows], evaluation: Mapping[str, Rows]) -> Itera
 
 
 def _distinct(values: np.ndarray) -> np.ndarray:
+    """`np.unique` hashes, which takes over a second for a million prompts."""
     ordered = np.sort(values)
     return ordered[np.append(True, ordered[1:] != ordered[:-1])]

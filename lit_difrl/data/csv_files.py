@@ -70,7 +70,10 @@ def read_csv(lines: Iterator[str], name: str, columns: Collection[str]) -> Itera
 
 
 def _find_header(top: list[str], name: str, known: set[str]) -> _Header:
-    """The first line that names the most known columns. `csv.Sniffer` cannot pass a title."""
+    """The first line that names the most known columns.
+
+    `csv.Sniffer` finds no header below a title, and refuses a file of one column.
+    """
     candidates = [
         _Header(number, delimiter, next(csv.reader([line[:100_000]], delimiter=delimiter), []))
         for number, line in enumerate(top, 1)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from lit_difrl.data.columns import Record
 from lit_difrl.data.files import arrow_records
@@ -28,7 +27,7 @@ def open_split(source: Source, split: str) -> tuple[str, Callable[[], Iterator[R
     """A string that changes with the split's content, and a function that yields its records."""
     import datasets
 
-    name, folder = source.source, Path(source.source).expanduser()
+    name, folder = source.name, Path(source.name).expanduser()
     try:
         if (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file():
             dataset = datasets.load_from_disk(str(folder))
@@ -47,12 +46,8 @@ def open_split(source: Source, split: str) -> tuple[str, Callable[[], Iterator[R
         raise _unavailable(f"split {split!r} of {name}", error, folder.is_dir()) from None
     files = [Path(entry["filename"]) for entry in dataset.cache_files]
     version = repr((name, split, [(str(file), file.stat().st_mtime_ns) for file in files]))
-    return version, lambda: dataset_records(dataset, f"{name} ({split})")
-
-
-def dataset_records(dataset: Any, name: str) -> Iterator[Record]:
-    # As Arrow, so that no image or audio column is decoded.
-    return arrow_records(dataset.with_format("arrow").iter(batch_size=256), name)
+    arrow = dataset.with_format("arrow")  # so that no image or audio column is decoded
+    return version, lambda: arrow_records(arrow.iter(batch_size=256), f"{name} ({split})")
 
 
 def _unavailable(what: str, error: Exception, local: bool = False) -> UserError:

@@ -45,7 +45,7 @@ def load_rows(
         table = Table.cached(repr((resolved.version, settings, need_prompt)), fill)
     rows = Rows(resolved.name, resolved.source, table)
     for note in [*table.summary.notes, *checks.check_settings(rows, source)]:
-        warn(f"{source.source}: {note}")
+        warn(f"{source.name}: {note}")
     return rows
 
 
@@ -87,9 +87,9 @@ def _read(resolved: ResolvedSource, need_prompt: bool, writer: TableWriter) -> S
         raise UserError(listed + SKIP_HINT if kept else listed)
     columns = [fold(name) for name in names]
     if names and (missing := sorted(name for name in unseen if fold(name) not in columns)):
-        raise UserError(f"{source.source} has no column {missing[0]!r}; it has {list(names)[:30]}")
+        raise UserError(f"{source.name} has no column {missing[0]!r}; it has {list(names)[:30]}")
     if not kept:
         cause = f": none of its {filtered:,} passes `where: {source.where}`" if filtered else ""
-        raise UserError(f"{source.source} has no rows{cause}")
+        raise UserError(f"{source.name} has no rows{cause}")
     notes = [f"left out {bad:,} bad rows:\n{listed}"] if bad else []
     return writer.summary(columns, notes + warnings.notes())

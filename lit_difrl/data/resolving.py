@@ -11,6 +11,7 @@ from lit_difrl.data import benchmarks, hub, lookup
 from lit_difrl.data.bundle import bundled
 from lit_difrl.data.columns import Record, find, folded
 from lit_difrl.data.files import SUFFIXES, read_file
+from lit_difrl.data.in_memory import InMemory
 from lit_difrl.data.source import Source, overlay
 from lit_difrl.errors import UserError
 
@@ -30,7 +31,10 @@ class ResolvedSource:
 
 
 def resolve(source: Source, default_split: str) -> ResolvedSource:
-    name = source.source
+    name = source.name
+    if isinstance(source.source, InMemory):
+        _refuse(source, "in memory", "path", "config", "split", "file", "revision", "encoding")
+        return ResolvedSource(name, source, source.source.records)
     if name in lookup.GRADERS or (name == "everyday" and not Path(name).exists()):
         return _open_task(source, source.split or default_split)
     definition = benchmarks.find(name)
@@ -50,7 +54,7 @@ def resolve(source: Source, default_split: str) -> ResolvedSource:
 
 
 def _open_task(source: Source, split: str) -> ResolvedSource:
-    name = source.source
+    name = source.name
     _refuse(source, "a built-in task", "path", "config", "file", "revision")
     if split not in ("train", "test"):
         raise UserError(f"{name} has the splits train and test, not {split!r}")
@@ -67,7 +71,7 @@ def _open_local_copy(benchmark: Source, source: Source, default_split: str) -> R
     assert copy is not None
     path = Path(copy).expanduser()
     if not (path.exists() or _files(copy)):
-        raise UserError(f"{source.source}: its local copy {copy} does not exist")
+        raise UserError(f"{source.name}: its local copy {copy} does not exist")
     if not path.is_dir():
         benchmark = replace(benchmark, config=None, split=None, file=None)
         source = replace(source, split=None)
@@ -86,7 +90,7 @@ def _open_local_copy(benchmark: Source, source: Source, default_split: str) -> R
 
 
 def _open(source: Source, default_split: str) -> ResolvedSource:
-    name = source.source
+    name = source.name
     path = Path(name).expanduser()
     if path.is_dir() and source.file:
         return _open_part(source, path, source.file)
@@ -120,7 +124,7 @@ def _matching(path: Path) -> list[Path]:
 def _open_part(source: Source, folder: Path, pattern: str) -> ResolvedSource:
     paths = _matching(folder / pattern)
     if not paths:
-        raise UserError(f"{source.source} has no file {pattern}; check `file`")
+        raise UserError(f"{source.name} has no file {pattern}; check `file`")
     return _open_files(source, paths)
 
 
@@ -140,7 +144,7 @@ def _open_files(source: Source, paths: list[Path]) -> ResolvedSource:
 
 def _refuse(source: Source, kind: str, *settings: str) -> None:
     if given := [name for name in settings if getattr(source, name) is not None]:
-        raise UserError(f"{source.source} is {kind}, so it takes no {' or '.join(given)}")
+        raise UserError(f"{source.name} is {kind}, so it takes no {' or '.join(given)}")
 
 
 def _not_found(name: str) -> str:

@@ -1,7 +1,8 @@
 """A source's rows, each built from the table when it is asked for."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import overload
 
 import numpy as np
@@ -28,8 +29,8 @@ class Rows(Sequence[Row]):
     def __init__(self, name: str, source: Source, table: Table) -> None:
         self.name, self.source, self.table = name, source, table
         self.domains = table.summary.domains
-        shared = row_format(source)
-        own = {keyword(domain): form for domain, form in (source.domains or {}).items()}
+        shared = _with_pickled_graders(row_format(source))
+        own = {keyword(d): _with_pickled_graders(f) for d, f in (source.domains or {}).items()}
         self.formats = {d: overlay(shared, own.get(d, RowFormat())) for d in self.domains}
         self._columns = frozenset(table.summary.columns)
         self._kind_of_row = table.index["domain"].astype(np.int64) * len(Gold) + table.index["gold"]
@@ -129,6 +130,15 @@ class Rows(Sequence[Row]):
             chosen = [] if ungraded or gold not in _DEFAULT_GRADERS else [_DEFAULT_GRADERS[gold]]
         specs = map(GraderSpec.parse, chosen)
         return tuple(spec for spec in specs if gold in _NEEDS.get(spec.name, Gold))
+
+
+def _with_pickled_graders(form: RowFormat) -> RowFormat:
+    """A function's `repr` holds its address, so the fingerprint needs its spec in its place."""
+    graders = []
+    for given in form.graders or ():
+        named = given.values() if isinstance(given, Mapping) else [given]
+        graders.append(GraderSpec.parse(given) if any(map(callable, named)) else given)
+    return form if graders == list(form.graders or ()) else replace(form, graders=graders)
 
 
 def _digest(parts: Iterable[str]) -> str:

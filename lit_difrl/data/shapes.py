@@ -48,11 +48,11 @@ class ShapeReader:
         for field, column in self._mapping.items():
             if field not in _MAPPABLE:
                 raise UserError(
-                    f"{source.source}: `columns` maps fields to your columns, as in"
+                    f"{source.name}: `columns` maps fields to your columns, as in"
                     f" {{question: NAME}}, and {field!r} is not one of {', '.join(_MAPPABLE)}"
                 )
             if isinstance(column, list) and field != "choices":
-                raise UserError(f"{source.source}: columns.{field} must name one column")
+                raise UserError(f"{source.name}: columns.{field} must name one column")
 
     def read(self, record: Record, fields: dict[str, Any]) -> Item:
         """`fields` are the record's, folded."""

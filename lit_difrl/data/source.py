@@ -1,11 +1,23 @@
 """The settings that say which rows to read, and how to put them to the model."""
 
 import math
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from lit_difrl.errors import require
+from lit_difrl.data import in_memory
+from lit_difrl.data.type_checks import check_types
+from lit_difrl.errors import UserError, require
 from lit_difrl.rewards import GraderSpec
+
+# The config parser reads these at run time, so it is shown only what a config can hold. Python
+# code may also give rows as a source, and a function as a grader.
+if TYPE_CHECKING:
+    NameOrRows = Any
+    GraderChoice = Any
+else:
+    NameOrRows, GraderChoice = str, str | dict[str, Any] | GraderSpec
 
 
 @dataclass
@@ -16,6 +28,9 @@ class Demonstration:
     """The user's turn. It goes through the template too."""
     response: str
     """The assistant's reply."""
+
+    def __post_init__(self) -> None:
+        check_types(self)
 
     def __repr__(self) -> str:
         # Fingerprints in checkpoints hash this text, so it keeps the class's released name.
@@ -36,20 +51,27 @@ class RowFormat:
     """Text that opens the assistant's turn. The response continues it."""
     chat_options: dict[str, Any] | None = None
     """Arguments of `apply_chat_template`, such as `enable_thinking` or `chat_template`."""
-    graders: list[str | dict[str, Any] | GraderSpec] | None = None
+    graders: list[GraderChoice] | None = None
     """Names, or `{class_path, init_args, weight}`. By default, the one that fits each row."""
     max_new_tokens: int | None = None
     """A cap on the length of responses."""
 
     def __post_init__(self) -> None:
+        self._check_types()
         require("data", _at_least_one("max_new_tokens", self.max_new_tokens))
+
+    def _check_types(self) -> None:
+        if isinstance(self.few_shot, list | tuple):
+            built = (_from_mapping(Demonstration, shot, "few_shot") for shot in self.few_shot)
+            self.few_shot = type(self.few_shot)(built)
+        check_types(self, "source")
 
 
 @dataclass
 class Source(RowFormat):
     """One data set. A setting left out is the benchmark's own, if `source` names one."""
 
-    source: str
+    source: NameOrRows
     """A file, glob, folder, Hub id, benchmark name, benchmark file (.yaml) or built-in task."""
     path: str | None = None
     """A local copy to read in place of a benchmark's Hub data set."""
@@ -87,14 +109,28 @@ class Source(RowFormat):
     """In evaluation, the responses to each prompt, for avg@k and pass@k."""
 
     def __post_init__(self) -> None:
+        for name in ("source", "path", "file"):
+            if isinstance(path := getattr(self, name), os.PathLike):
+                setattr(self, name, os.fspath(path))
+        if not isinstance(self.source, str | in_memory.InMemory):
+            self.source = in_memory.InMemory(self.source)
+        if isinstance(self.domains, Mapping):
+            given = self.domains.items()
+            self.domains = {name: _from_mapping(RowFormat, form, "domains") for name, form in given}
+        self._check_types()
         require(
-            f"data source {self.source!r}",
-            (bool(self.source.strip()), "source is empty; name a file, benchmark or Hub id"),
+            f"data source {self.name!r}",
+            (bool(self.name.strip()), "source is empty; name a file, benchmark or Hub id"),
             _at_least_one("max_new_tokens", self.max_new_tokens),
             _at_least_one("limit", self.limit),
             _at_least_one("samples_per_prompt", self.samples_per_prompt),
             (self.repeat is None or 0 < self.repeat < math.inf, "repeat must be above 0"),
         )
+
+    @property
+    def name(self) -> str:
+        """`source` as text, also where it is the rows themselves."""
+        return self.source if isinstance(self.source, str) else in_memory.NAME
 
     @property
     def mapped_columns(self) -> list[str]:
@@ -117,6 +153,7 @@ class Stage:
     """Its length in passes over its data, rounded up to a whole step."""
 
     def __post_init__(self) -> None:
+        check_types(self)
         require(
             f"data.stages {self.name!r}",
             (bool(self.name.strip()), "give it a name"),
@@ -153,6 +190,14 @@ def given_settings(settings: RowFormat) -> dict[str, Any]:
 
 def row_format(settings: RowFormat) -> RowFormat:
     return RowFormat(**{field.name: getattr(settings, field.name) for field in fields(RowFormat)})
+
+
+def _from_mapping(kind: type, value: Any, setting: str) -> Any:
+    """Python code may write nested settings as a config does, as a mapping."""
+    try:
+        return kind(**value) if isinstance(value, Mapping) else value
+    except (TypeError, UserError) as error:
+        raise UserError(f"{setting}: {error}") from None
 
 
 def _at_least_one(name: str, value: int | None) -> tuple[bool, str]:

@@ -7,27 +7,27 @@ import importlib
 import inspect
 import math
 import os
+import pickle
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from lit_difrl.errors import UserError
-from lit_difrl.rewards.spec import GraderSpec
+from lit_difrl.rewards.spec import GraderSpec, PickledGrader
 from lit_difrl.types import Grade, Response, Row
 
 Grader = Callable[[Response, Row], "float | bool | Grade | None"]
 
 
 def build_grader(spec: GraderSpec) -> Grader:
-    module, _, name = spec.class_path.rpartition(".")
     try:
-        target = getattr(importlib.import_module(module), name)
+        target = _load(spec)
     except (Exception, SystemExit) as error:
         raise UserError(
             f"Cannot import grader {spec.name!r}: {describe(error)}. It must be a function or "
-            f"class in an installed module, or in a .py file in {os.getcwd()}, and not in the "
-            "script that is running."
+            f"class in an installed module, or in a .py file in {os.getcwd()}. If it is in the "
+            "script that is running, give the function itself in place of its name."
         ) from None
     try:
         is_class = inspect.isclass(target)
@@ -85,6 +85,13 @@ def describe(error: BaseException) -> str:
     ]
     place = f" ({os.path.basename(frames[0].filename)}, line {frames[0].lineno})" if frames else ""
     return f"{type(error).__name__}: {str(error)[:300]}{place}"
+
+
+def _load(spec: GraderSpec) -> Any:
+    if isinstance(spec, PickledGrader):
+        return pickle.loads(spec.pickled)
+    module, _, name = spec.class_path.rpartition(".")
+    return getattr(importlib.import_module(module), name)
 
 
 def _as_grade(verdict: Any) -> Grade:

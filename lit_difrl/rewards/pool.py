@@ -14,6 +14,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 from typing import Self
@@ -22,7 +23,7 @@ from lit_difrl.errors import UserError, require
 from lit_difrl.rewards.answers import gold_answer, plain_number
 from lit_difrl.rewards.cpus import workers_per_rank
 from lit_difrl.rewards.sandbox.confine import missing_protections
-from lit_difrl.rewards.spec import BUILT_IN, GraderSpec
+from lit_difrl.rewards.spec import BUILT_IN, GraderSpec, PickledGrader
 from lit_difrl.rewards.worker import STOP_SIGNALS
 from lit_difrl.types import Grade, Response, Row
 
@@ -147,6 +148,7 @@ class _Worker:
         self._owner = os.getpid()
         self._running: GraderSpec | None = None
         self._deadline = math.inf
+        self._sent: set[str] = set()
         descriptors = (their_channel.fileno(), their_lifeline.fileno())
         path = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
         # The child inherits the mask, so no signal can end it before it has set its handlers.
@@ -167,8 +169,13 @@ class _Worker:
 
     def submit(self, request: _Request) -> None:
         self._running, self._deadline = None, math.inf
+        specs, response, row = request
+        if any(isinstance(spec, PickledGrader) for spec in specs):
+            # A closure can be large, so each worker gets it once, and never in the row.
+            specs = tuple(map(self._without_sent_pickle, specs))
+            row = row and replace(row, graders=tuple(map(self._without_sent_pickle, specs)))
         try:
-            self.channel.send(request)
+            self.channel.send((specs, response, row))
         except ConnectionError:
             return  # `receive` reports the death.
 
@@ -200,6 +207,12 @@ class _Worker:
         """Wait for the supervisor to clean up, and return the signal that ended the worker."""
         self.release()
         return self._supervisor.wait() if os.getpid() == self._owner else 0
+
+    def _without_sent_pickle(self, spec: GraderSpec) -> GraderSpec:
+        if isinstance(spec, PickledGrader) and spec.key in self._sent:
+            return replace(spec, pickled=b"")
+        self._sent.add(spec.key)
+        return spec
 
     def _died(self) -> Grade:
         number = self.stop()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import fields
 from typing import Any
 
 from lit_difrl.errors import UserError
@@ -13,13 +13,14 @@ from lit_difrl.rewards.spec import GraderSpec
 from lit_difrl.types import Row
 
 FORMAT_VERSION = 1
+_SPEC_FIELDS = [field.name for field in fields(GraderSpec)]  # so never a function's pickle
 
 
 def grading_record(row: Row) -> dict[str, Any]:
     """The JSON-safe fields `id`, `domain`, `answer` and `grading`, to merge into a samples line."""
     grading = {
         "version": FORMAT_VERSION,
-        "graders": [asdict(spec) for spec in row.graders],
+        "graders": [{name: getattr(spec, name) for name in _SPEC_FIELDS} for spec in row.graders],
         "tests": row.tests and row.tests.to_dict(),
         "messages": row.messages,
         "prefill": row.prefill,

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,12 +54,12 @@ class GraderSpec:
         return hash((self.name, self.weight, self.timeout))
 
     @classmethod
-    def parse(cls, value: str | Mapping[str, Any] | GraderSpec) -> GraderSpec:
-        """Read a name, or a mapping. `class_path` and `init_args` stand for `name` and `args`."""
+    def parse(cls, value: str | Callable[..., Any] | Mapping[str, Any] | GraderSpec) -> GraderSpec:
+        """Read a name, a callable, or a mapping with either as its `name` or `class_path`."""
         if isinstance(value, GraderSpec):
             return value
         if not isinstance(value, Mapping):
-            return cls(value)
+            value = {"name": value}
         unknown = [key for key in value if key not in _SETTINGS]
         require(
             f"Grader {dict(value)!r:.200}",
@@ -66,12 +67,10 @@ class GraderSpec:
             (("name" in value) != ("class_path" in value), "give either name or class_path"),
             (not ("args" in value and "init_args" in value), "give either args or init_args"),
         )
-        return cls(
-            name=value.get("name", value.get("class_path")),
-            args=value.get("args", value.get("init_args")) or {},
-            weight=value.get("weight", 1.0),
-            timeout=value.get("timeout"),
-        )
+        name = value.get("name", value.get("class_path"))
+        args = value.get("args", value.get("init_args")) or {}
+        settings = args, value.get("weight", 1.0), value.get("timeout")
+        return PickledGrader.of(name, *settings) if callable(name) else cls(name, *settings)
 
     @property
     def class_path(self) -> str:
@@ -87,6 +86,35 @@ class GraderSpec:
         if self.timeout is not None or self.class_path == BUILT_IN["code"]:
             return self.timeout
         return 5.0 if self.class_path in BUILT_IN.values() else 30.0
+
+
+@dataclass(frozen=True)
+class PickledGrader(GraderSpec):
+    """A grader that was given as an object, which a worker may have no way to import."""
+
+    digest: str = field(default="", repr=False)
+    pickled: bytes = field(default=b"", repr=False, compare=False)
+
+    __hash__ = GraderSpec.__hash__
+
+    @classmethod
+    def of(cls, grader: Any, args: Any, weight: Any, timeout: Any) -> PickledGrader:
+        import cloudpickle
+
+        named = grader if hasattr(grader, "__qualname__") else type(grader)
+        name = f"{named.__module__}.{named.__qualname__}"
+        try:
+            pickled = cloudpickle.dumps(grader)
+        except Exception as error:  # Any object's own pickling may raise anything.
+            raise UserError(
+                f"Cannot send grader {name!r} to the grading processes: {error}. Give a class"
+                " instead, and create that object in its constructor."
+            ) from None
+        return cls(name, args, weight, timeout, hashlib.sha256(pickled).hexdigest(), pickled)
+
+    @property
+    def key(self) -> str:
+        return super().key + self.digest
 
 
 def _is_finite(value: object) -> bool:

@@ -1,0 +1,48 @@
+"""Checks settings that come from Python, where no config parser has seen their types."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import fields
+from numbers import Real
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin
+
+from lit_difrl.errors import UserError
+from lit_difrl.rewards import GraderSpec
+
+
+def check_types(settings: Any, *skipped: str) -> None:
+    """Raise a `UserError` that names each field of a dataclass that has the wrong type."""
+    problems = [
+        f"{field.name} must be {_spelled(field.type)}, not {getattr(settings, field.name)!r:.60}"
+        for field in fields(settings)
+        if field.name not in skipped and not _fits(getattr(settings, field.name), field.type)
+    ]
+    if problems:
+        raise UserError(f"{type(settings).__name__}: {'; '.join(problems)}")
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    """As lenient as Python's users expect: a tuple is a list, and 1e3 or a NumPy 3 is an int."""
+    origin, parts = get_origin(hint), get_args(hint)
+    if origin in (Union, UnionType):
+        return any(_fits(value, part) for part in parts)
+    if origin is Literal:
+        return value in parts
+    if origin is list:
+        return isinstance(value, list | tuple) and all(_fits(item, parts[0]) for item in value)
+    if origin is dict:
+        return isinstance(value, Mapping) and all(
+            _fits(key, parts[0]) and _fits(item, parts[1]) for key, item in value.items()
+        )
+    if hint in (int, float):
+        is_number = isinstance(value, Real) and not isinstance(value, bool)
+        return is_number and (hint is float or value % 1 == 0)
+    if hint is bool:
+        return value in (True, False)
+    return hint is Any or isinstance(value, hint) or (hint is GraderSpec and callable(value))
+
+
+def _spelled(hint: Any) -> str:
+    text = hint.__name__ if isinstance(hint, type) else str(hint)
+    return re.sub(r"(\w+\.)+", "", text).replace("GraderSpec", "Callable")
