@@ -1,6 +1,7 @@
 """Sources and graders that are Python objects, and arguments of the wrong type."""
 
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -149,8 +150,23 @@ def test_a_function_that_cannot_grade_is_refused_before_any_row(pool):
         rewards(pool, lambda response: 1)
 
 
+def test_the_manuals_python_examples_run(pool):
+    names = {"__name__": "__main__"}
+    for page in ("data", "graders"):
+        manual = (Path(__file__).parents[2] / f"docs/{page}.md").read_text()
+        exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], names)
+    names["data"].grader_workers = 1
+    names["data"].setup("fit")
+    names["data"].teardown("fit")
+    assert names["data"].stream.row_count == 80
+    row = load_rows(names["source"])[0]
+    (grade,) = pool.grade([row], [Response(row.answer, tokens=1)])
+    assert (grade.reward, grade.correct) == (1.1, True)
+
+
 SCRIPT = """
 import json
+import re
 from lit_difrl import Source
 from lit_difrl.data.loading import load_rows
 from lit_difrl.rewards import GraderPool, Response, grading_record
