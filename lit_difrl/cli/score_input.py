@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lit_difrl.data import lookup
+from lit_difrl.data.columns import Record, find, folded, is_blank
 from lit_difrl.data.files import read_file
-from lit_difrl.data.records import Record, find, folded, is_blank
 from lit_difrl.data.source import Source
 from lit_difrl.errors import UserError
 from lit_difrl.rewards import GraderSpec, Response, Row
-from lit_difrl.rewards.records import has_grading_record, row_from_grading_record
+from lit_difrl.rewards.regrading import has_grading_record, row_from_grading_record
 from lit_difrl.rewards.spec import BUILT_IN
 
 _SHIPPED = {*BUILT_IN, *BUILT_IN.values(), *lookup.GRADERS.values()}
@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 
 
 def read_entries(source: Source, warn: Callable[[str], None]) -> Iterator[Entry]:
-    path = Path(source.source)
+    path = Path(source.name)
     if not path.is_file():
         raise UserError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
     first = next(_records(source), None)
@@ -53,8 +53,7 @@ def read_entries(source: Source, warn: Callable[[str], None]) -> Iterator[Entry]
 
 
 def _records(source: Source) -> Iterator[Record]:
-    named = [column for column in (source.columns or {}).values() if isinstance(column, str)]
-    for record in read_file(Path(source.source), source.encoding, named):
+    for record in read_file(Path(source.name), source.encoding, source.mapped_columns):
         if record.problem:
             raise UserError(f"{record.place}: {record.problem}")
         if not all(map(is_blank, record.fields.values())):
@@ -68,7 +67,7 @@ def _sample_rows(source: Source) -> Iterator[tuple[Record, Row]]:
     To name a recorded grader of one's own is to allow it, with the recorded weights.
     """
     if set(source.columns or ()) - {"response"}:
-        raise UserError(f"{source.source} is a samples file, so --column can only name response")
+        raise UserError(f"{source.name} is a samples file, so --column can only name response")
     named = tuple(map(GraderSpec.parse, source.graders or ()))
     recorded = {spec.name for _, row in _recorded_rows(source) for spec in row.graders}
     foreign = sorted(name for name in recorded if name not in _SHIPPED)
@@ -76,7 +75,7 @@ def _sample_rows(source: Source) -> Iterator[tuple[Record, Row]]:
         return ((record, replace(row, graders=named)) for record, row in _recorded_rows(source))
     if unnamed := [name for name in foreign if GraderSpec(name) not in named]:
         raise UserError(
-            f"{source.source} was graded by {', '.join(map(repr, unnamed))}, and a file alone"
+            f"{source.name} was graded by {', '.join(map(repr, unnamed))}, and a file alone"
             " cannot make score import code. If you trust it, name each with --grader NAME;"
             " or name another grader to use instead."
         )

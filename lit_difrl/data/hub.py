@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from lit_difrl.data.records import Record
+from lit_difrl.data.columns import Record
+from lit_difrl.data.files import arrow_records
 from lit_difrl.data.source import Source
 from lit_difrl.errors import UserError
 
@@ -26,7 +27,7 @@ def open_split(source: Source, split: str) -> tuple[str, Callable[[], Iterator[R
     """A string that changes with the split's content, and a function that yields its records."""
     import datasets
 
-    name, folder = source.source, Path(source.source).expanduser()
+    name, folder = source.name, Path(source.name).expanduser()
     try:
         if (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file():
             dataset = datasets.load_from_disk(str(folder))
@@ -43,16 +44,10 @@ def open_split(source: Source, split: str) -> tuple[str, Callable[[], Iterator[R
             )
     except Exception as error:
         raise _unavailable(f"split {split!r} of {name}", error, folder.is_dir()) from None
-
-    def records() -> Iterator[Record]:
-        # As Arrow, so that no image or audio column is decoded.
-        batches = dataset.with_format("arrow").iter(batch_size=256)
-        rows = (fields for batch in batches for fields in batch.to_pylist())
-        for number, fields in enumerate(rows, 1):
-            yield Record(fields, f"{name} ({split}), row {number}")
-
     files = [Path(entry["filename"]) for entry in dataset.cache_files]
-    return repr((name, split, [(str(file), file.stat().st_mtime_ns) for file in files])), records
+    version = repr((name, split, [(str(file), file.stat().st_mtime_ns) for file in files]))
+    arrow = dataset.with_format("arrow")  # so that no image or audio column is decoded
+    return version, lambda: arrow_records(arrow.iter(batch_size=256), f"{name} ({split})")
 
 
 def _unavailable(what: str, error: Exception, local: bool = False) -> UserError:

@@ -14,15 +14,16 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 from typing import Self
 
 from lit_difrl.errors import UserError, require
 from lit_difrl.rewards.answers import gold_answer, plain_number
-from lit_difrl.rewards.cpus import usable_cpus, workers_per_rank
+from lit_difrl.rewards.cpus import workers_per_rank
 from lit_difrl.rewards.sandbox.confine import missing_protections
-from lit_difrl.rewards.spec import BUILT_IN, GraderSpec
+from lit_difrl.rewards.spec import BUILT_IN, GraderSpec, PickledGrader
 from lit_difrl.rewards.worker import STOP_SIGNALS
 from lit_difrl.types import Grade, Response, Row
 
@@ -53,7 +54,11 @@ class GraderPool:
 
     def __init__(self, workers: int | None = None) -> None:
         require("GraderPool", (workers is None or workers >= 1, "workers must be at least 1"))
-        self.workers = workers or workers_per_rank(usable_cpus(), os.environ)
+        if workers is None:
+            import loky  # Its count respects CPU affinity and a container's quota.
+
+            workers = workers_per_rank(loky.cpu_count(), os.environ)
+        self.workers = workers
         self._idle: list[_Worker] = []
         weakref.finalize(self, _stop_all, self._idle)
 
@@ -143,12 +148,13 @@ class _Worker:
         self._owner = os.getpid()
         self._running: GraderSpec | None = None
         self._deadline = math.inf
+        self._sent: set[str] = set()
         descriptors = (their_channel.fileno(), their_lifeline.fileno())
         path = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]
         # The child inherits the mask, so no signal can end it before it has set its handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            self._keeper = subprocess.Popen(
+            self._supervisor = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(path), *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # A grader's prints must not mix with a command's JSON.
@@ -163,8 +169,13 @@ class _Worker:
 
     def submit(self, request: _Request) -> None:
         self._running, self._deadline = None, math.inf
+        specs, response, row = request
+        if any(isinstance(spec, PickledGrader) for spec in specs):
+            # A closure can be large, so each worker gets it once, and never in the row.
+            specs = tuple(map(self._without_sent_pickle, specs))
+            row = row and replace(row, graders=tuple(map(self._without_sent_pickle, specs)))
         try:
-            self.channel.send(request)
+            self.channel.send((specs, response, row))
         except ConnectionError:
             return  # `receive` reports the death.
 
@@ -193,9 +204,15 @@ class _Worker:
         self.channel.close()
 
     def stop(self) -> int:
-        """Wait until the keeper has cleaned up, and return the signal that ended the worker."""
+        """Wait for the supervisor to clean up, and return the signal that ended the worker."""
         self.release()
-        return self._keeper.wait() if os.getpid() == self._owner else 0
+        return self._supervisor.wait() if os.getpid() == self._owner else 0
+
+    def _without_sent_pickle(self, spec: GraderSpec) -> GraderSpec:
+        if isinstance(spec, PickledGrader) and spec.key in self._sent:
+            return replace(spec, pickled=b"")
+        self._sent.add(spec.key)
+        return spec
 
     def _died(self) -> Grade:
         number = self.stop()
