@@ -85,6 +85,10 @@ class Trajectory:
         """The rounds that revealed a token of the response."""
         return len(set(self.rounds[: self.length]))
 
+    def to(self, *_: Any, **__: Any) -> Self:
+        """It holds no tensors. Without this, `Trainer.predict` would take it apart to move them."""
+        return self
+
     @property
     def truncated(self) -> bool:
         return self.stop_reason == "length"
