@@ -33,7 +33,7 @@ from lit_difrl.policy.loading import checkpoint_activations
 from lit_difrl.policy.memory import release_memory
 from lit_difrl.sampling import Decoding, Engine, Request
 from lit_difrl.sampling.kernels import KERNEL
-from lit_difrl.sampling.step import CAPTURE, COMPILE
+from lit_difrl.sampling.runner import CAPTURE, COMPILE
 from lit_difrl.training.backend import Backend
 from lit_difrl.training.update import UpdateConfig, Updater
 
@@ -82,7 +82,7 @@ def latency(shape: str, args: argparse.Namespace) -> None:
         work = partial(engine.generate, requests, Decoding(args.length, 0.0, draft=draft))
         before = engine.forward_tokens
         forwards = work()[0].forwards
-        rows = (engine.forward_tokens - before) / (forwards - 1)
+        rows = (engine.forward_tokens - before - PROMPT) / (forwards - 1)
         taken = np.median([measure.seconds(work, args.device) for _ in range(args.repeats)])
         each = 1e3 * taken / forwards
         print(f"  draft {draft:20} {each:7.2f} ms a forward of {rows:.1f} rows", flush=True)

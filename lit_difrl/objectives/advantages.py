@@ -33,8 +33,8 @@ def returns_and_advantages(
     returns, advantages = np.zeros((2, len(counts) + 1))
     for t in reversed(range(len(counts))):
         returns[t] = mean_reward[t] + gamma * returns[t + 1]
-        surprise = mean_reward[t] + gamma * mean_value[t + 1] - mean_value[t]
-        advantages[t] = surprise + gamma * lam * advantages[t + 1]
+        td_error = mean_reward[t] + gamma * mean_value[t + 1] - mean_value[t]
+        advantages[t] = td_error + gamma * lam * advantages[t + 1]
     after = time + 1
     return (
         rewards + gamma * returns[after],

@@ -15,17 +15,17 @@ from torch import Tensor
 
 from lit_difrl import draws
 from lit_difrl.sampling.decoder import by_decoding, require_finite
+from lit_difrl.sampling.runner import Indices, ModelRunner, Rows
 from lit_difrl.sampling.sequence import Sequence
-from lit_difrl.sampling.step import Indices, Rows, Step
 from lit_difrl.sampling.unmasking import choose, draw
 
 
 class Denoiser:
     """The current block of every slot, and the round that advances them."""
 
-    def __init__(self, step: Step, size: int) -> None:
-        self.step, self.policy, self.size, self.rows_run = step, step.policy, size, 0
-        slots, policy = len(step.cache.table), step.policy
+    def __init__(self, runner: ModelRunner, size: int) -> None:
+        self.runner, self.policy, self.size, self.rows_run = runner, runner.policy, size, 0
+        slots, policy = len(runner.cache.table), runner.policy
         self.tokens = np.zeros((slots, size), np.int64)
         self.masked = np.zeros((slots, size), bool)
         self.rounds = np.zeros((slots, size), np.int64)
@@ -81,14 +81,14 @@ class Denoiser:
 
     def _predictors(self, active: Indices) -> Tensor:
         """[N, B, H]. The blocks just finished ride along, to be cached."""
-        size, on_device = self.size, self.step.on_device
+        size, on_device = self.size, self.runner.on_device
         closing = active[self.uncached[active]]
         slots = np.concatenate([active, closing])
         starts = np.concatenate([self.start[active], self.start[closing] - size])
         token_ids = np.concatenate([self.tokens[active], self.previous[closing]])
         positions, counts = starts[:, None] + np.arange(size), np.full_like(slots, size)
         rows = Rows(slots, token_ids, positions, starts, counts, np.zeros_like(token_ids))
-        hidden, self.rows_run = self.step.forward(rows), token_ids.size
+        hidden, self.rows_run = self.runner.forward(rows), token_ids.size
         blocks, closed = hidden[: len(active)], hidden[len(active) :]
         if not self.policy.shift:
             return blocks
@@ -99,7 +99,7 @@ class Denoiser:
         self, active: Indices, sequences: list[Sequence], predictors: Tensor
     ) -> NDArray[np.float32]:
         """[3, N, B]: candidates, log-probabilities and what to reveal."""
-        masked, on_device = self.masked[active], self.step.on_device
+        masked, on_device = self.masked[active], self.runner.on_device
         row, column = np.nonzero(masked)
         slot = active[row, None]
         positions = self.start[slot] + column[:, None]
@@ -108,7 +108,7 @@ class Denoiser:
         decodings, counts = by_decoding(sequences, masked.sum(1).tolist())
         drawn = [
             draw(logits, uniforms[rows], decodings[group])
-            for group, rows, logits in self.step.logits(hidden, counts)
+            for group, rows, logits in self.runner.logits(hidden, counts)
         ]
         row_of = on_device((masked.cumsum() - 1).clip(min=0).reshape(masked.shape))
         candidates, logprobs, certainty = (torch.cat(x)[row_of] for x in zip(*drawn, strict=True))

@@ -19,9 +19,9 @@ from lit_difrl.policy.memory import is_out_of_memory, release_memory
 from lit_difrl.sampling.cache import PagedCache, head_shape
 from lit_difrl.sampling.config import MOST_DRAFT_ROWS, Decoding, EngineConfig
 from lit_difrl.sampling.fused import FusedModel, can_fuse, fingerprint
+from lit_difrl.sampling.runner import CapturedRunner, ModelRunner
 from lit_difrl.sampling.scheduler import Scheduler
 from lit_difrl.sampling.sequence import Request, Sequence, whole_blocks
-from lit_difrl.sampling.step import CapturedStep, Step
 from lit_difrl.types import Trajectory
 
 Observer = Callable[[dict[int, list[int | None]]], None]
@@ -56,7 +56,7 @@ class Engine:
         self.policy, self.config, self.poll = policy, config or EngineConfig(), poll
         self.page_tokens, self.static_shapes = page_tokens, static_shapes
         self.forward_tokens = 0
-        """The rows that rounds have run through the model so far."""
+        """The rows run through the model so far, prefill included."""
         self._ids = count()
         self._waiting: deque[Sequence] = deque()
         self._finished: dict[int, Trajectory] = {}
@@ -191,7 +191,7 @@ class Engine:
             torch.autocast(self.policy.device.type, enabled=False),
         ):
             scheduler = self._make_room()
-            scheduler.admit()
+            self.forward_tokens += scheduler.admit()
             decoder, active = scheduler.decoder, scheduler.active
             added = decoder.advance(active)
         self.forward_tokens += decoder.rows_run
@@ -284,10 +284,10 @@ class Engine:
         policy, page, device = self.policy, self.page_tokens, self.policy.device
         model = policy.model.config
         cache = PagedCache(model, pages, page, slots, width * page, policy.dtype, device)
-        step = (
-            CapturedStep(policy, cache)
+        runner = (
+            CapturedRunner(policy, cache)
             if device.type == "cuda" and self.config.cuda_graphs
-            else Step(policy, cache, self._fused, self.static_shapes)
+            else ModelRunner(policy, cache, self._fused, self.static_shapes)
         )
         prefill_tokens = self.config.prefill_tokens // self._shrink
-        return Scheduler(step, self._waiting, prefill_tokens, self._draft_rows)
+        return Scheduler(runner, self._waiting, prefill_tokens, self._draft_rows)

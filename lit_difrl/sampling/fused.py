@@ -135,8 +135,9 @@ class FusedModel:
             matrices.append(self._pack(linear.weight, linear.bias))
             if isinstance(linear, DraftingLinear):
                 # Rounding a drafter changes no response, and halves what is read of it.
-                factors = linear.draft_down, linear.draft_up * linear.scale
-                matrices += [self._pack(factor.bfloat16().float()) for factor in factors]
+                self.panels.append(down := linear.draft_down.detach().bfloat16().contiguous())
+                matrices.append(_Matrix(down.data_ptr(), None, *down.shape, True))
+                matrices.append(self._pack((linear.draft_up * linear.scale).bfloat16().float()))
             else:
                 matrices += [_Matrix(), _Matrix()]
         norms = [layer.input_layernorm, layer.post_attention_layernorm]

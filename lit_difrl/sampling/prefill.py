@@ -6,15 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_difrl.sampling.step import Rows, Step
+from lit_difrl.sampling.runner import ModelRunner, Rows
 
 # Rows that attend together: enough to fill a kernel's tile, and few enough to waste little.
 CPU_ROWS, GPU_ROWS = 8, 16
 
 
-def prefill(step: Step, contexts: dict[int, list[int]], block_size: int, tokens: int) -> Tensor:
+def prefill(
+    runner: ModelRunner, contexts: dict[int, list[int]], block_size: int, tokens: int
+) -> Tensor:
     """Cache each slot's context, `tokens` at a time. Returns its last hidden state, [slots, H]."""
-    together = GPU_ROWS if step.cache.device.type == "cuda" else CPU_ROWS
+    together = GPU_ROWS if runner.cache.device.type == "cuda" else CPU_ROWS
     size = block_size * max(1, together // block_size)
     pieces = [
         (slot, start, min(size, len(context) - start), len(context))
@@ -32,7 +34,7 @@ def prefill(step: Step, contexts: dict[int, list[int]], block_size: int, tokens:
     for first in range(0, len(pieces), at_once):
         some = slice(first, first + at_once)
         parts = slots, token_ids, positions, starts, counts, unseen
-        hidden = step.forward(Rows(*(part[some] for part in parts)))
+        hidden = runner.forward(Rows(*(part[some] for part in parts)))
         ending = np.flatnonzero((starts + counts == lengths)[some])
-        last.append(hidden[step.on_device(ending), step.on_device(counts[some][ending] - 1)])
+        last.append(hidden[runner.on_device(ending), runner.on_device(counts[some][ending] - 1)])
     return torch.cat(last)

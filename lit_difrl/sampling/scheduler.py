@@ -10,8 +10,8 @@ from torch import Tensor
 from lit_difrl.sampling.decoder import Decoder
 from lit_difrl.sampling.denoising import Denoiser
 from lit_difrl.sampling.prefill import prefill
+from lit_difrl.sampling.runner import ModelRunner
 from lit_difrl.sampling.sequence import Sequence
-from lit_difrl.sampling.step import Step
 from lit_difrl.sampling.verifying import Verifier
 from lit_difrl.types import Trajectory
 
@@ -26,9 +26,9 @@ class Scheduler:
     decoder: Decoder
 
     def __init__(
-        self, step: Step, waiting: deque[Sequence], prefill_tokens: int, draft_rows: int
+        self, runner: ModelRunner, waiting: deque[Sequence], prefill_tokens: int, draft_rows: int
     ) -> None:
-        self.step, self.cache, self.waiting = step, step.cache, waiting
+        self.runner, self.cache, self.waiting = runner, runner.cache, waiting
         self.prefill_tokens, self.draft_rows = prefill_tokens, draft_rows
         self.active: dict[int, Sequence] = {}
         """By slot, oldest first."""
@@ -36,13 +36,13 @@ class Scheduler:
         self.prefixes: dict[int, tuple[tuple[int, ...], Tensor]] = {}
         """By slot, the tokens that it began with, and the last one's hidden state."""
 
-    def admit(self) -> None:
-        """Start waiting sequences while there are slots and pages for them."""
+    def admit(self) -> int:
+        """Start waiting sequences while there is room. Returns the tokens prefilled."""
         if self.waiting and not self.active:
             size = self.waiting[0].block_size
-            causal = size == 1 and self.step.policy.shift
+            causal = size == 1 and self.runner.policy.shift
             self.decoder = (
-                Verifier(self.step, self.draft_rows) if causal else Denoiser(self.step, size)
+                Verifier(self.runner, self.draft_rows) if causal else Denoiser(self.runner, size)
             )
         admitted = []
         while self.waiting and self.free_slots and self.waiting[0].block_size == self.decoder.size:
@@ -54,16 +54,17 @@ class Scheduler:
             self.active[slot] = self.waiting.popleft()
             self.cache.reserve(slot, tokens)
             admitted.append(slot)
-        self._read([slot for slot in admitted if self.active[slot].context])
+        prefilled = self._prefill([slot for slot in admitted if self.active[slot].context])
         for slot in admitted:
             _, last_hidden = self.prefixes.get(slot, (None, None))
             self.decoder.open(slot, self.active[slot], last_hidden)
+        return prefilled
 
     def collect(self, added: dict[int, int]) -> dict[int, Trajectory]:
         """The responses that a round's new tokens ended, by id. The others get room to go on."""
         ended = {}
         for slot, count in added.items():
-            if trajectory := self.active[slot].ending(count, self.step.policy):
+            if trajectory := self.active[slot].ending(count, self.runner.policy):
                 ended[self.vacate(slot).id] = trajectory
         for slot in [slot for slot in self.active if slot in added]:
             while slot in self.active and not self._reserve(slot):
@@ -82,15 +83,15 @@ class Scheduler:
     def _reserve(self, slot: int) -> bool:
         return self.cache.reserve(slot, self.active[slot].context + self.active[slot].rows)
 
-    def _read(self, slots: list[int]) -> None:
+    def _prefill(self, slots: list[int]) -> int:
         """Cache these slots' whole blocks. One that another slot began with too is copied."""
         if not slots:
-            return
+            return 0
         contexts = {s: tuple(self.active[s].known[: self.active[s].context]) for s in slots}
         holders = {context: slot for slot, (context, _) in self.prefixes.items()}
         new = {s: list(x) for s, x in contexts.items() if holders.setdefault(x, s) == s}
         if new:
-            hidden = prefill(self.step, new, self.decoder.size, self.prefill_tokens)
+            hidden = prefill(self.runner, new, self.decoder.size, self.prefill_tokens)
             self.prefixes |= {s: (contexts[s], last) for s, last in zip(new, hidden, strict=True)}
         for slot, context in contexts.items():
             self.active[slot].forwards += 1
@@ -98,3 +99,4 @@ class Scheduler:
                 places = np.arange(len(context))
                 self.cache.copy(*(self.cache.locate(np.array(s), places) for s in (holder, slot)))
                 self.prefixes[slot] = self.prefixes[holder]
+        return sum(map(len, new.values()))

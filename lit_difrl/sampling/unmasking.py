@@ -4,6 +4,8 @@ Shapes: R masked positions, V vocabulary, N sequences, B block size. Nothing her
 tensor's value on the host.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -19,16 +21,31 @@ def _inverse_cdf(weights: Tensor, uniform: Tensor) -> Tensor:
     return (cumulative >= target).byte().argmax(-1)
 
 
+def _by_group(values: Tensor, reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
+    """[R, groups]. Reducing is vectorised, and searching or scanning a whole row is not."""
+    whole = (values.shape[1] - 1) // GROUP * GROUP
+    groups = reduce(values[:, :whole].unflatten(1, (whole // GROUP, GROUP)), -1)
+    return torch.cat([groups, reduce(values[:, whole:], -1)[:, None]], dim=1)
+
+
+def _members(values: Tensor, groups: Tensor, fill: float) -> tuple[Tensor, Tensor]:
+    """The values and ids [R, G * GROUP] in the groups [R, G], with `fill` past the last id."""
+    ids = (groups[..., None] * GROUP + torch.arange(GROUP, device=values.device)).flatten(1)
+    width = values.shape[1]
+    return values.gather(1, ids.clamp(max=width - 1)).masked_fill(ids >= width, fill), ids
+
+
 def _categorical(weights: Tensor, uniforms: Tensor) -> Tensor:
     """Draw a group of ids, then an id in it: two short running sums in place of one long one."""
-    width = weights.shape[1]
-    whole = width // GROUP * GROUP
-    groups = weights[:, :whole].unflatten(1, (whole // GROUP, GROUP)).sum(-1)
-    groups = torch.cat([groups, weights[:, whole:].sum(-1, keepdim=True)], dim=1)
-    first = _inverse_cdf(groups, uniforms[:, 0]) * GROUP
-    ids = first[:, None] + torch.arange(GROUP, device=weights.device)
-    members = weights.gather(1, ids.clamp(max=width - 1)) * (ids < width)
-    return first + _inverse_cdf(members, uniforms[:, 1])
+    group = _inverse_cdf(_by_group(weights, torch.sum), uniforms[:, 0])
+    members, _ = _members(weights, group[:, None], 0.0)
+    return group * GROUP + _inverse_cdf(members, uniforms[:, 1])
+
+
+def _argmax(values: Tensor) -> Tensor:
+    group = _by_group(values, torch.amax).argmax(-1)
+    members, _ = _members(values, group[:, None], -torch.inf)
+    return group * GROUP + members.argmax(-1)
 
 
 def _filtered(probs: Tensor, top_k: int | None, top_p: float) -> Tensor:
@@ -51,7 +68,7 @@ def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> tuple[Tensor, 
     temperature = decoding.temperature
     tempered = plain if temperature in (0, 1) else (logits / temperature).softmax(-1)
     if temperature == 0:
-        candidates = logits.max(-1).indices
+        candidates = _argmax(logits)
     else:
         candidates = _categorical(_filtered(tempered, decoding.top_k, decoding.top_p), uniforms)
     logprobs = tempered.gather(1, candidates[:, None])[:, 0].log()
@@ -76,5 +93,8 @@ def choose(certainty: Tensor, masked: Tensor, quota: Tensor, decoding: Decoding)
 
 def likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The probabilities and ids [R, count] of each row's likeliest tokens."""
-    chances, ids = logits.softmax(-1).topk(min(count, logits.shape[1]))
-    return chances.nan_to_num(), ids
+    probs = logits.softmax(-1)
+    peaks = _by_group(probs, torch.amax)
+    members, ids = _members(probs, peaks.topk(min(count, peaks.shape[1])).indices, -1.0)
+    chances, places = members.topk(min(count, logits.shape[1]))
+    return chances.nan_to_num(), ids.gather(1, places).clamp(max=logits.shape[1] - 1)

@@ -17,8 +17,8 @@ from torch import Tensor
 from lit_difrl import draws
 from lit_difrl.sampling.decoder import by_decoding, require_finite
 from lit_difrl.sampling.drafts import Guesses, Tree, grow, noisy_worths, spelled
+from lit_difrl.sampling.runner import ModelRunner, Rows
 from lit_difrl.sampling.sequence import Sequence
-from lit_difrl.sampling.step import Rows, Step
 from lit_difrl.sampling.unmasking import draw, likeliest
 
 GUESSES_PER_DEPTH = 12
@@ -45,9 +45,9 @@ class Verifier:
 
     size = 1
 
-    def __init__(self, step: Step, budget: int) -> None:
-        self.step, self.budget, self.rows_run = step, budget, 0
-        self.drafter = step.policy.drafter
+    def __init__(self, runner: ModelRunner, budget: int) -> None:
+        self.runner, self.budget, self.rows_run = runner, budget, 0
+        self.drafter = runner.policy.drafter
         self.slots: dict[int, _Slot] = {}
 
     def open(self, slot: int, sequence: Sequence, last_hidden: Tensor | None) -> None:
@@ -89,7 +89,7 @@ class Verifier:
             added[slot], row = len(new), row + len(tree.tokens)
         if moves:  # accepted drafts go to their own places; all else there will be overwritten
             slots, source, target = np.array(moves).T
-            cache = self.step.cache
+            cache = self.runner.cache
             cache.copy(cache.locate(slots, source), cache.locate(slots, target))
         return added
 
@@ -109,7 +109,7 @@ class Verifier:
         """The hidden states of every tree's clean rows, and then of every tree's noisy rows."""
         counts = np.array([tree.size for tree in trees.values()])
         size = int(counts.max())
-        if self.step.static:
+        if self.runner.static:
             size = 1 << (size - 1).bit_length()
         layout = np.array([self._lay_out(tree, size) for tree in trees.values()])
         token_ids, offsets, unseen, depths = layout.transpose(2, 0, 1).copy()
@@ -125,7 +125,7 @@ class Verifier:
         )
         clean = (np.arange(size) < counts[:, None]) & ~noisy
         order = np.concatenate([np.flatnonzero(clean), np.flatnonzero(noisy)])
-        return self.step.forward(rows).flatten(0, 1)[self.step.on_device(order)]
+        return self.runner.forward(rows).flatten(0, 1)[self.runner.on_device(order)]
 
     def _lay_out(self, tree: Tree, size: int) -> list[tuple[int, int, int, int]]:
         """Each row's token, distance from the first, unseen rows and depth as a noisy row."""
@@ -150,9 +150,9 @@ class Verifier:
         """The draw after each clean row, its log-probability, and each noisy row's guesses."""
         sequences = [active[slot] for slot in trees]
         decodings, counts = by_decoding(sequences, (len(tree.tokens) for tree in trees.values()))
-        uniforms = self.step.on_device(_uniforms(sequences, list(trees.values())))
+        uniforms = self.runner.on_device(_uniforms(sequences, list(trees.values())))
         drawn, guessed = [], []
-        for group, rows, logits in self.step.logits(hidden, [*counts, len(hidden) - sum(counts)]):
+        for group, rows, logits in self.runner.logits(hidden, [*counts, len(hidden) - sum(counts)]):
             if group < len(decodings):
                 tokens, logprobs, _ = draw(logits, uniforms[rows], decodings[group])
                 drawn.append(torch.stack([tokens.float(), logprobs]))

@@ -3,7 +3,7 @@ import torch
 
 from lit_difrl.policy.flex import FLEX
 from lit_difrl.sampling.kernels import KERNEL
-from lit_difrl.sampling.step import CAPTURE, COMPILE
+from lit_difrl.sampling.runner import CAPTURE, COMPILE
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import torch
 from lit_difrl import draws
 from lit_difrl.policy import PolicyConfig, load_policy
 from lit_difrl.sampling import Request
-from lit_difrl.sampling.step import Step
+from lit_difrl.sampling.runner import ModelRunner
 from tests.spans import block_causal_spans
 
 
@@ -30,8 +30,8 @@ def random_requests(lengths, samples=1, seed=0):
 
 def forward_sizes(monkeypatch):
     """A list that gets the number of rows of every forward."""
-    sizes, run = [], Step.run
-    monkeypatch.setattr(Step, "run", lambda step, x: sizes.append(len(x[0])) or run(step, x))
+    sizes, run = [], ModelRunner.run
+    monkeypatch.setattr(ModelRunner, "run", lambda step, x: sizes.append(len(x[0])) or run(step, x))
     return sizes
 
 

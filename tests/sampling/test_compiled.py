@@ -8,8 +8,9 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from lit_difrl.policy.fast_path import FastPath
-from lit_difrl.sampling import Decoding, Engine, engine, step
-from lit_difrl.sampling.step import _bucket
+from lit_difrl.sampling import Decoding, Engine, engine
+from lit_difrl.sampling import runner
+from lit_difrl.sampling.runner import _bucket
 from tests.sampling.helpers import load, random_requests
 from tests.sampling.plain import assert_same, assert_same_text
 from tests.tiny import tiny_drafter
@@ -21,9 +22,9 @@ def compile_with(monkeypatch):
 
     def use(backend):
         compiled = torch.compile(step._layer, fullgraph=True, backend=backend)
-        monkeypatch.setattr(step, "_compiled_layer", lambda: compiled)
-        monkeypatch.setattr(step, "COMPILE", FastPath(step.COMPILE.name))
-        monkeypatch.setattr(engine, "Step", step.CompiledStep)
+        monkeypatch.setattr(runner, "_compiled_layer", lambda: compiled)
+        monkeypatch.setattr(runner, "COMPILE", FastPath(runner.COMPILE.name))
+        monkeypatch.setattr(engine, "ModelRunner", step.CompiledRunner)
         monkeypatch.setattr(engine, "can_fuse", lambda policy: False)  # as on a GPU
 
     yield use
@@ -64,15 +65,15 @@ def test_a_forward_reads_no_value_on_the_host(folders, monkeypatch, tmp_path):
     policy, shapes = load(tiny_drafter(tmp_path, folders["qwen2"])), []
     valueless, meta = policy.plain_copy(device="meta"), torch.device("meta")
 
-    class Shadowed(step.Step):
+    class Shadowed(step.ModelRunner):
         def run(self, inputs):
             cache = engine.PagedCache(policy.model.config, 8, 64, 1, 8, policy.dtype, meta)
             output = super().run(inputs)
-            shadow = step.Step(valueless, cache, None, static=True).run(inputs)
+            shadow = step.ModelRunner(valueless, cache, None, static=True).run(inputs)
             shapes.append((len(inputs), shadow.shape == output.shape))
             return output
 
-    monkeypatch.setattr(engine, "Step", Shadowed)
+    monkeypatch.setattr(engine, "ModelRunner", Shadowed)
     Engine(policy, static_shapes=True).generate(random_requests([3]), Decoding(6))
     assert set(shapes) == {(7, True), (8, True)}  # without noisy rows, and with
 

@@ -229,9 +229,9 @@ def test_requests_come_and_go_with_their_own_decodings(folders):
 def test_packed_weights_and_the_cache_last_until_the_weights_change(policy):
     sampler, rollout = Engine(policy), (random_requests([5]), Decoding(8))
     sampler.generate(*rollout)
-    step = sampler._scheduler.step
+    step = sampler._scheduler.runner
     sampler.generate(*rollout)
-    assert sampler._scheduler.step is step
+    assert sampler._scheduler.runner is step
     with torch.no_grad():
         policy.model.model.layers[0].mlp.up_proj.weight.neg_()
     assert_same_text(sampler.generate(*rollout), plain_sample(policy, *rollout))

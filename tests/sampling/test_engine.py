@@ -9,18 +9,18 @@ import torch
 from lit_difrl.errors import Interrupted, UserError
 from lit_difrl.sampling import Decoding, Engine, EngineConfig, Request
 from lit_difrl.sampling.cache import PagedCache
+from lit_difrl.sampling.runner import ModelRunner
 from lit_difrl.sampling.sequence import Sequence
-from lit_difrl.sampling.step import Step
 from tests.sampling.helpers import cache_gb, forward_sizes, load, random_requests
 from tests.sampling.plain import assert_same
 
 
 def fail_to_allocate_above(monkeypatch, rows):
-    def allocate(step, inputs, run=Step.run):
+    def allocate(step, inputs, run=ModelRunner.run):
         torch.empty(2**60 * (len(inputs[0]) > rows), dtype=torch.uint8)
         return run(step, inputs)
 
-    monkeypatch.setattr(Step, "run", allocate)
+    monkeypatch.setattr(ModelRunner, "run", allocate)
 
 
 @pytest.mark.parametrize("temperature", [0, 1, 100])
@@ -88,7 +88,7 @@ def test_a_group_shares_one_prefill_and_a_finished_block_costs_no_forward(policy
     policy.stop_ids = ()
     engine.generate(random_requests([20, 12], samples=3), Decoding(8, unmasking="static"))
     assert sizes == [40, 24, 24, 24, 24, 48, 24, 24, 24]
-    assert engine.forward_tokens == sum(sizes[1:])
+    assert engine.forward_tokens == 20 + 12 + sum(sizes[1:])  # less the prefill's padding
 
 
 def test_a_finished_sequence_is_replaced_at_once_and_streamed_first(policy):

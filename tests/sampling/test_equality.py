@@ -77,7 +77,7 @@ def test_sequences_sent_back_by_a_full_cache_do_not_change(folders, shift, stati
     assert_same(actual, plain_sample(policy, requests, decoding))
     pairs = list(itertools.pairwise(batches))
     starts = [sum(i in now - before for before, now in pairs) + (i in batches[0]) for i in range(6)]
-    assert max(starts) > 1, "no sequence was sent back, so this tested nothing"
+    assert max(starts) > 1, "no sequence was preempted, so this tested nothing"
 
 
 @pytest.mark.parametrize("static", [False, True])

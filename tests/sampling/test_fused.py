@@ -9,7 +9,7 @@ from lit_difrl.sampling import Decoding, Engine, fused
 from lit_difrl.sampling.cache import PagedCache
 from lit_difrl.sampling.fused import FusedModel, can_fuse
 from lit_difrl.sampling.kernels import cpu
-from lit_difrl.sampling.step import Rows, Step
+from lit_difrl.sampling.runner import ModelRunner, Rows
 from tests.sampling.helpers import load, random_requests
 from tests.sampling.plain import assert_same, plain_sample
 from tests.sampling.test_kernels import BUILDS, built
@@ -77,7 +77,7 @@ def test_noisy_rows_equal_the_stock_layers(folders, tmp_path, monkeypatch, setti
         cache = PagedCache(policy.model.config, 2, 4, 2, 4, policy.dtype, policy.device)
         assert cache.reserve(0, 4) and cache.reserve(1, 4)
         with torch.no_grad():
-            outputs.append(Step(policy, cache, model, static=False).forward(rows))
+            outputs.append(ModelRunner(policy, cache, model, static=False).forward(rows))
     torch.testing.assert_close(*outputs, atol=1e-4, rtol=0)
 
 

@@ -6,7 +6,7 @@ import torch
 
 from lit_difrl import draws
 from lit_difrl.sampling import Decoding
-from lit_difrl.sampling.unmasking import choose, draw
+from lit_difrl.sampling.unmasking import choose, draw, likeliest
 
 IDS = [0, 255, 256, 599]  # at the edges of the groups that a draw goes through
 PROBS = [0.1, 0.4, 0.2, 0.3]
@@ -67,3 +67,14 @@ def test_what_each_rule_reveals(rule, certainty, quota, revealed):
     decoding = Decoding(unmasking=rule, threshold=0.9, entropy_bound=0.5)
     reveal = choose(torch.tensor([certainty]), masked, torch.tensor([quota]), decoding)
     assert reveal[0].nonzero().flatten().tolist() == revealed
+
+
+@pytest.mark.parametrize("width", [5, 256, 257, 5000])
+def test_searching_by_group_finds_what_a_whole_search_does(width):
+    logits = torch.randn(40, width, generator=torch.Generator().manual_seed(0))
+    for ours, plain in zip(
+        likeliest(logits, 12), logits.softmax(-1).topk(min(12, width)), strict=True
+    ):
+        assert ours.equal(plain)
+    tied = logits.round()
+    assert draw(tied, torch.zeros(40, 2), Decoding(temperature=0))[0].equal(tied.argmax(-1))

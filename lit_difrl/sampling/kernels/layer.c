@@ -113,7 +113,7 @@ static void project(float *const outputs[], const float *x, int64_t count, const
         for (int64_t run = 0; down->panels && run < rows->runs; run++) {
             const int64_t first = rows->noisy[2 * run], tall = rows->noisy[2 * run + 1] - first;
             float *low_rank = rows->low_rank + (i * count + first) * down->outputs;
-            multiply(low_rank, x + first * down->inputs, tall, down, 0);
+            multiply_narrow(low_rank, x + first * down->inputs, tall, down);
         }
         multiply(outputs[i], x, count, &projections[i].weight, add);
     }

@@ -114,6 +114,30 @@ static void multiply(float *output, const float *x, int64_t rows, const Matrix *
     }
 }
 
+/* The same for a matrix with too few outputs to share out as panels, such as an adapter's first.
+ * It is not packed: each of its rows is in bf16, and gives one output. */
+static void multiply_narrow(float *output, const float *x, int64_t rows, const Matrix *matrix) {
+    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2)));
+    const int64_t inputs = matrix->inputs, outputs = matrix->outputs;
+    for (int64_t at = outputs * THREAD / THREADS; at < outputs * (THREAD + 1) / THREADS; at++)
+        for (int64_t row = 0; row < rows; row++) {
+            const uint16_t *weight = (const uint16_t *)matrix->panels + at * inputs;
+            const float *own = x + row * inputs;
+            floats sums = ZERO;
+            float sum = 0;
+            int64_t i = 0;
+            for (; i + LANES <= inputs; i += LANES) {
+                __builtin_prefetch(weight + i + FETCH_AHEAD / 2);
+                const ints bits = __builtin_convertvector(*(const halves *)(weight + i), ints);
+                sums += (floats)(bits << 16) * *(const unaligned *)(own + i);
+            }
+            for (; i < inputs; i++) sum += ((floats)((ints){weight[i]} << 16))[0] * own[i];
+#pragma omp simd reduction(+ : sum)
+            for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
+            output[row * outputs + at] = sum;
+        }
+}
+
 void product(float *output, const float *x, int64_t rows, const Matrix *matrix, int64_t threads) {
 #pragma omp parallel num_threads(threads)
     multiply(output, x, rows, matrix, 0);

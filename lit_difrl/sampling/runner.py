@@ -52,12 +52,12 @@ class Rows:
 
 
 def _bucket(count: int, smallest: int) -> int:
-    """The next of four sizes in each doubling, so that few shapes recur and little is padding."""
+    """Round up to a bucket. Four for each power of two keep both shapes and padding few."""
     step = max(smallest, 1 << (count - 1).bit_length() >> 3)
     return -(-count // step) * step
 
 
-class Step:
+class ModelRunner:
     """The model on one cache. With `static`, forwards are padded to the few shapes of graphs."""
 
     def __init__(
@@ -181,7 +181,7 @@ def _run_compiled(
     return COMPILE.run(lambda: _compiled_layer()(*inputs), lambda: _layer(*inputs))
 
 
-class CompiledStep(Step):
+class CompiledRunner(ModelRunner):
     """One layer is compiled, and serves every layer, batch size, cache size and rollout."""
 
     def body(self, *inputs: Tensor) -> Tensor:  # type: ignore[override]
@@ -194,7 +194,7 @@ class CompiledStep(Step):
             return super().body(*inputs)
 
 
-class CapturedStep(CompiledStep):
+class CapturedRunner(CompiledRunner):
     """The body is replayed from CUDA graphs.
 
     The head is not. It alone reads the decodings, and it is launched while the body still runs.
@@ -206,5 +206,5 @@ class CapturedStep(CompiledStep):
 
     def run(self, inputs: Sequence[Tensor]) -> Tensor:
         return CAPTURE.run(
-            lambda: self.graphs.run(self.body, inputs), lambda: Step.run(self, inputs)
+            lambda: self.graphs.run(self.body, inputs), lambda: ModelRunner.run(self, inputs)
         )
