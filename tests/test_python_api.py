@@ -15,7 +15,7 @@ from lit_difrl.policy import load_policy
 from tests.tiny import tiny_model
 
 MANUAL = (Path(__file__).parents[1] / "docs/python.md").read_text()
-GENERATE, TRAIN = re.findall(r"```python\n(.*?)```", MANUAL, re.S)
+GENERATE, TRAIN, HABITS = re.findall(r"```python\n(.*?)```", MANUAL, re.S)
 
 
 @pytest.fixture
@@ -47,6 +47,14 @@ def test_training_with_a_stock_callback_leaves_a_model_that_loads(with_tiny_mode
     assert student.block_size == 4
     assert torch.equal(student.head.weight, names["model"].policy.head.weight.cpu())
     assert not torch.equal(student.head.weight, start.head.weight)
+
+
+def test_the_lightning_habits_run_as_written(with_tiny_model, monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path))
+    imports = TRAIN[: TRAIN.index("policy =")]
+    exec(imports + with_tiny_model(HABITS), names := {})
+    assert names["scores"][0]["test/sums/greedy/samples"] == 1
+    assert len(names["batches"][0]) == 2
 
 
 def test_every_listed_name_exists_and_every_export_is_listed():

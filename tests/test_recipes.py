@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from tests.runs import Run, lit_difrl
+from tests.training.helpers import Bench, graded
 
 ROOT = Path(__file__).parents[1]
 STACKS = [
@@ -129,3 +130,14 @@ def test_the_manuals_own_objective_runs_from_its_yaml(tmp_path, monkeypatch):
     run.fit("--config", tmp_path / "own.yaml", "--trainer.max_steps", 1)
     assert 0 < run.column("train/imitated")[1] <= 4
     assert run.column("train/grad_norm")[1] > 0
+
+
+def test_the_manuals_ratio_is_one_until_the_weights_move(folders):
+    names = {}
+    for code in re.findall("```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.S):
+        exec(code, names)
+    bench = Bench(folders["qwen3"], names["Reinforce"]())
+    samples = graded(bench.sample([5, 9], samples=2, temperature=0.7))
+    assert bench.train(samples)["train/ratio_error"] < 1e-5
+    bench.perturb()
+    assert bench.train(samples)["train/ratio_error"] > 1e-2

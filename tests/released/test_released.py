@@ -10,6 +10,7 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file
 
+from lit_difrl import DiffusionRL
 from tests.released.record import GENERATE, HUB, command, parameters
 from tests.runs import lit_difrl
 
@@ -59,6 +60,11 @@ def test_a_stopped_run_ends_as_it_did_in_the_release(case):
     run("fit", "--config", "run/config.yaml", "--ckpt_path", "last", "--stopping.at_step", "null")
     torch.testing.assert_close(weights("run/final"), weights("finished/final"), rtol=0, atol=2e-5)
     assert responses("run") == responses("finished") != []
+
+
+def test_its_checkpoint_loads_as_a_module(case):
+    module = DiffusionRL.load_from_checkpoint("run/checkpoints/step-000002.ckpt")
+    torch.testing.assert_close(dict(module.policy.whole_weights()), weights("run/final"))
 
 
 def test_its_folders_are_exported_reported_and_generated_from(case):

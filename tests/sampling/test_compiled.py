@@ -8,8 +8,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from lit_difrl.policy.fast_path import FastPath
-from lit_difrl.sampling import Decoding, Engine, engine
-from lit_difrl.sampling import runner
+from lit_difrl.sampling import Decoding, Engine, engine, runner
 from lit_difrl.sampling.runner import _bucket
 from tests.sampling.helpers import load, random_requests
 from tests.sampling.plain import assert_same, assert_same_text
@@ -21,10 +20,10 @@ def compile_with(monkeypatch):
     """Makes the engine compile its step on a CPU too, with the given backend."""
 
     def use(backend):
-        compiled = torch.compile(step._layer, fullgraph=True, backend=backend)
+        compiled = torch.compile(runner._layer, fullgraph=True, backend=backend)
         monkeypatch.setattr(runner, "_compiled_layer", lambda: compiled)
         monkeypatch.setattr(runner, "COMPILE", FastPath(runner.COMPILE.name))
-        monkeypatch.setattr(engine, "ModelRunner", step.CompiledRunner)
+        monkeypatch.setattr(engine, "ModelRunner", runner.CompiledRunner)
         monkeypatch.setattr(engine, "can_fuse", lambda policy: False)  # as on a GPU
 
     yield use
@@ -65,11 +64,11 @@ def test_a_forward_reads_no_value_on_the_host(folders, monkeypatch, tmp_path):
     policy, shapes = load(tiny_drafter(tmp_path, folders["qwen2"])), []
     valueless, meta = policy.plain_copy(device="meta"), torch.device("meta")
 
-    class Shadowed(step.ModelRunner):
+    class Shadowed(runner.ModelRunner):
         def run(self, inputs):
             cache = engine.PagedCache(policy.model.config, 8, 64, 1, 8, policy.dtype, meta)
             output = super().run(inputs)
-            shadow = step.ModelRunner(valueless, cache, None, static=True).run(inputs)
+            shadow = runner.ModelRunner(valueless, cache, None, static=True).run(inputs)
             shapes.append((len(inputs), shadow.shape == output.shape))
             return output
 
