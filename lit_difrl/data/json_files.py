@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from lit_difrl.data.columns import (
+    MAX_NESTING,
     MAX_RECORD_CHARACTERS,
     TOO_DEEP,
     TOO_LARGE,
@@ -32,8 +33,9 @@ def read_json_lines(lines: Iterable[str], name: str) -> Iterator[Record]:
     for number, line in enumerate(map(str.strip, lines), 1):
         if line:
             place = f"{name}, line {number}"
+            shallow = line.count("{") + line.count("[") <= MAX_NESTING  # spares most rows a walk
             try:
-                yield json_record(_decoder.decode(line.removesuffix(",")), place)
+                yield json_record(_decoder.decode(line.removesuffix(",")), place, shallow)
             except (ValueError, RecursionError) as error:
                 yield Record({}, place, _explain(error))
 
@@ -46,10 +48,10 @@ def read_json(text: str, name: str) -> Iterator[Record]:
         yield json_record(value, place)
 
 
-def json_record(value: Any, place: str) -> Record:
+def json_record(value: Any, place: str, shallow: bool = False) -> Record:
     if not isinstance(value, dict):
         return Record({}, place, f'expected an object like {{"question": ...}}, not {brief(value)}')
-    return Record({}, place, TOO_DEEP) if too_deep(value) else Record(value, place)
+    return Record(value, place) if shallow or not too_deep(value) else Record({}, place, TOO_DEEP)
 
 
 def _rows(text: str, name: str) -> Iterator[Any]:
