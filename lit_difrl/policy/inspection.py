@@ -25,7 +25,8 @@ class Family:
     architecture: str
     """The transformers model that has the same tensors and computes the same."""
     autoregressive: bool = False
-    block_size: int = 4
+    block_size: int | None = 4
+    """None: its models differ."""
     shift: bool = False
     mask_id: int | None = None
 
@@ -35,9 +36,11 @@ FAMILIES = {
     "qwen2": Family("qwen2", autoregressive=True),
     "llama": Family("llama", autoregressive=True),
     "sdar": Family("qwen3", mask_id=151669),
-    "a2d-qwen3": Family("qwen3", mask_id=151669),
+    "a2d-qwen3": Family("qwen3", block_size=None, mask_id=151669),
     "Fast_dLLM_Qwen": Family("qwen2", block_size=32, shift=True, mask_id=151665),
 }
+_BLOCK_SIZE_BY_HUB_ID = {"diffusion-bd3lm": 32, "opdlm": 4}
+"""dllm's and OPDLM's models share a model_type, and their configs state no block size."""
 _FULL_ATTENTION_FAMILIES = {"llada": "LLaDA", "dream": "Dream"}
 _FIXED_ROPE_TYPES = ("default", "linear", "yarn", "llama3")
 # Entries that belong to a checkpoint's remote code, or that ModelInfo carries instead.
@@ -57,12 +60,22 @@ class ModelInfo:
     config: PreTrainedConfig
     """The config of the transformers model that runs it."""
     autoregressive: bool
-    block_size: int
+    known_block_size: int | None
     shift: bool
     mask_id: int | None
     """The mask token that the config names, if it names one."""
     drafter: SavedDrafter | None = None
     """For a drafter's folder. All else then describes its source model."""
+
+    @property
+    def block_size(self) -> int:
+        if self.known_block_size is None:
+            raise UserError(
+                f"{self.name} does not state its block size: 4 for OPDLM's models, 32 for dllm's. "
+                'Add it to its config.json, as in "block_size": 4. For the policy, '
+                "--model.policy.block_size also serves, and in `generate` --block_size."
+            )
+        return self.known_block_size
 
     def grid(self, config: PolicyConfig) -> tuple[int, bool]:
         """The block size and the shift that `config` gives this model."""
@@ -118,6 +131,7 @@ def inspect_model(name: str, revision: str | None = None) -> ModelInfo:
 def _describe(name: str, revision: str | None, written: dict[str, Any]) -> ModelInfo:
     family = _family(name, str(written.get("model_type")))
     config = _architecture_config(name, family, written)
+    block_size: int | None
     if FORMAT_KEY in written:
         block_size, shift = _saved_settings(name, written[FORMAT_KEY])
         autoregressive = block_size == 1 and shift
@@ -172,12 +186,13 @@ def _architecture_config(name: str, family: Family, written: dict[str, Any]) -> 
     return config
 
 
-def _published_block_size(name: str, family: Family, written: dict[str, Any]) -> int:
+def _published_block_size(name: str, family: Family, written: dict[str, Any]) -> int | None:
     if family.autoregressive:  # its `block_size`, if it has one, is a training sequence's length
         return family.block_size
-    # dllm's models share a model_type with OPDLM's, and only their names tell them apart.
-    usual = 32 if "diffusion-bd3lm" in name else family.block_size
-    return written.get("block_size") or written.get("bd_size") or usual
+    stated = written.get("block_size") or written.get("bd_size") or family.block_size
+    if stated or os.path.exists(name):  # a folder can be renamed, so its name says nothing
+        return stated
+    return next((n for part, n in _BLOCK_SIZE_BY_HUB_ID.items() if part in name.lower()), None)
 
 
 def _saved_settings(name: str, saved: Any) -> tuple[int, bool]:

@@ -1,9 +1,11 @@
 """Tiny folders in the layouts of published checkpoints, whose remote code must never run."""
 
 import json
+import shutil
 
 import pytest
 import torch
+from huggingface_hub import constants
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lit_difrl.errors import UserError
@@ -36,7 +38,7 @@ def publish(folder, model_type, **entries):
     [
         ("sdar", "qwen3", {"attn_implementation": "flex_attention"}, (151669, 4, False)),
         ("sdar", "qwen3", {"block_size": 16, "mask_token_id": 300}, (300, 16, False)),
-        ("a2d-qwen3", "qwen3", {}, (151669, 4, False)),
+        ("a2d-qwen3", "qwen3", {"block_size": 4}, (151669, 4, False)),
         ("Fast_dLLM_Qwen", "qwen2", {}, (151665, 32, True)),
         ("Fast_dLLM_Qwen", "qwen2", {"bd_size": 8}, (151665, 8, True)),
     ],
@@ -55,9 +57,30 @@ def test_a_published_layout_loads_unchanged(tmp_path, model_type, family, entrie
     assert type(AutoModelForCausalLM.from_pretrained(tmp_path / "out")) is type(plain)
 
 
-def test_dllm_models_are_told_from_opdlm_models_by_name(tmp_path):
-    folder = publish(tiny_model(tmp_path / "Qwen3-0.6B-diffusion-bd3lm-v0.1"), "a2d-qwen3")
-    assert inspect_model(str(folder)).block_size == 32
+@pytest.mark.parametrize("name", ["Qwen3-0.6B-diffusion-bd3lm-v0.1", "OPDLM-0.6B", "renamed"])
+def test_a_folders_name_never_decides_its_block_size(tmp_path, name):
+    folder = publish(tiny_model(tmp_path / name), "a2d-qwen3", mask_token_id=259)
+    with pytest.raises(UserError, match="does not state its block size.*config.json"):
+        load(folder)
+    assert load(folder, block_size=8).block_size == 8
+    edit_json(folder / "config.json", block_size=16)
+    assert load(folder).block_size == 16
+
+
+def test_dllm_models_are_told_from_opdlm_models_by_hub_id(tmp_path, monkeypatch):
+    folder = publish(tiny_model(tmp_path / "model"), "a2d-qwen3")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def cached(name):
+        commit = "0" * 40
+        repository = tmp_path / f"models--{name.replace('/', '--')}"
+        shutil.copytree(folder, repository / "snapshots" / commit)
+        return inspect_model(name, commit)
+
+    assert cached("dllm-hub/Qwen3-0.6B-diffusion-bd3lm-v0.1").block_size == 32
+    assert cached("divelab/OPDLM-0.6B").block_size == 4
+    assert cached("someone/their-copy").known_block_size is None
 
 
 def test_sdars_tokenizer_has_remote_code_and_spells_its_mask_twice(tmp_path):
