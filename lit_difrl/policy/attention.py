@@ -86,12 +86,3 @@ class TiledAttention:
     ) -> Tensor:
         function = AttendOnCpu if query.is_cpu else AttendAnywhere
         return function.apply(query, key, value, scale, self.tiles)
-
-
-def packed_attention(spans: Spans, device: torch.device) -> BlockAttention:
-    """The fastest differentiable attention over a packed row that this device has."""
-    if device.type != "cuda":
-        return TiledAttention(spans, device, CPU_TILE)
-    from lit_difrl.policy.flex import FlexAttention  # which falls back on this module
-
-    return FlexAttention(spans, device)

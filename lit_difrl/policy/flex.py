@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from lit_difrl.policy.attention import TILE, Spans, TiledAttention
+from lit_difrl.policy.attention import CPU_TILE, TILE, BlockAttention, Spans, TiledAttention
 from lit_difrl.policy.fast_path import FastPath
 
 FLEX = FastPath("compiling FlexAttention")
@@ -107,3 +107,10 @@ class FlexAttention:
         ):
             output = _compiled()(*inputs, block_mask=self.mask, scale=scale, enable_gqa=True)
         return output[0].transpose(0, 1)[:tokens, :, :size]
+
+
+def packed_attention(spans: Spans, device: torch.device) -> BlockAttention:
+    """The fastest differentiable attention over a packed row that this device has."""
+    if device.type == "cuda":
+        return FlexAttention(spans, device)
+    return TiledAttention(spans, device, CPU_TILE)

@@ -66,10 +66,10 @@ def save_policy(
         "README.md": model_card(policy),
         **(extra_files or {}),
     }
-    with _replacing(Path(folder)) as draft, quiet():
-        save_torch_state_dict(tensors, draft, metadata={"format": "pt"})
-        _save_tokenizer(policy.tokenizer, draft)
-        _write_texts(draft, files)
+    with _replacing(Path(folder)) as staging, quiet():
+        save_torch_state_dict(tensors, staging, metadata={"format": "pt"})
+        _save_tokenizer(policy.tokenizer, staging)
+        _write_texts(staging, files)
 
 
 def _save_drafter(
@@ -82,17 +82,17 @@ def _save_drafter(
     source = policy.source, drafter.revision, drafter.source_digest
     entry = drafter_folder.config_entry(drafter.config, *source, policy.tokenizer.chat_template)
     files = {"config.json": _as_json({FORMAT_KEY: entry}), "README.md": drafter_card(policy)}
-    with _replacing(folder) as draft:
+    with _replacing(folder) as staging:
         own = {name: tensors[name].contiguous() for name in drafter.parameters()}
-        save_file(own, draft / drafter_folder.WEIGHTS)
-        _write_texts(draft, {**files, **extra_files})
+        save_file(own, staging / drafter_folder.WEIGHTS)
+        _write_texts(staging, {**files, **extra_files})
 
 
-def _write_texts(draft: Path, files: Mapping[str, str]) -> None:
+def _write_texts(staging: Path, files: Mapping[str, str]) -> None:
     for name, text in files.items():
-        (draft / name).write_text(text, encoding="utf-8")
-    for shard in draft.glob("*.safetensors"):  # safetensors lets only their owner read them
-        shutil.copymode(draft / "config.json", shard)
+        (staging / name).write_text(text, encoding="utf-8")
+    for shard in staging.glob("*.safetensors"):  # safetensors lets only their owner read them
+        shutil.copymode(staging / "config.json", shard)
 
 
 def _checked_tensors(policy: Policy, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -153,9 +153,9 @@ def _as_json(config: dict[str, Any]) -> str:
 
 @contextmanager
 def _replacing(folder: Path) -> Iterator[Path]:
-    """Yield an empty draft beside `folder`, which takes its place if the block finishes."""
+    """Yield an empty folder beside `folder`, which takes its place if the block finishes."""
     target = folder.expanduser().resolve()
-    draft, old = (target.parent / f".{target.name}.{suffix}" for suffix in ("partial", "old"))
+    staging, old = (target.parent / f".{target.name}.{suffix}" for suffix in ("partial", "old"))
     try:
         if old.is_dir() and not target.exists():  # the last save was killed between its renames
             old.rename(target)
@@ -163,21 +163,21 @@ def _replacing(folder: Path) -> Iterator[Path]:
             raise UserError(
                 f"{folder} exists, and is not a model that lit-difrl saved. Choose a new folder."
             )
-        for leftover in (draft, old):
+        for leftover in (staging, old):
             shutil.rmtree(leftover, ignore_errors=True)
-        draft.mkdir(parents=True)
-        yield draft
-        for path in draft.iterdir():
+        staging.mkdir(parents=True)
+        yield staging
+        for path in staging.iterdir():
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
         if target.exists():
             target.rename(old)
-        draft.rename(target)
+        staging.rename(target)
         shutil.rmtree(old, ignore_errors=True)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot save the model in {folder}: {first_line(error)}") from error
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
         if old.is_dir() and not target.exists():
             old.rename(target)
 

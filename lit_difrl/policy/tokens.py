@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from transformers import AutoTokenizer
 
 from lit_difrl.errors import UserError
 from lit_difrl.policy.hub import first_line
 from lit_difrl.policy.inspection import ModelInfo
-
-if TYPE_CHECKING:
-    from lit_difrl.policy.model import Policy
+from lit_difrl.policy.model import Policy
 
 _NEW_MASK_TOKEN = "<|MASK|>"
 _PLAIN_TEMPLATE = (

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lit_difrl.policy import Policy
-from lit_difrl.policy.attention import packed_attention
+from lit_difrl.policy.flex import packed_attention
 from lit_difrl.policy.vocabulary import chunk_rows, logits_without
 from lit_difrl.training.backend import Backend
 from lit_difrl.training.packing import Packed, Read

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from lit_difrl.policy.attention import packed_attention
+from lit_difrl.policy.flex import packed_attention
 from tests.runs import DRAFTING, Run
 from tests.sampling.helpers import (
     dense_attention,

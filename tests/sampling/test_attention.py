@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from lit_difrl.policy.attention import TiledAttention, covered, packed_attention
+from lit_difrl.policy.attention import TiledAttention, covered
+from lit_difrl.policy.flex import packed_attention
 from lit_difrl.policy.tiles import AttendAnywhere
 from tests.sampling.helpers import (
     dense_attention,
