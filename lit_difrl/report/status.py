@@ -25,10 +25,10 @@ _SHOWN = {
     "rollout/reward": "reward",
     "rollout/tokens_per_round": "tokens/round",
 }
+# Not the rollout's tokens a forward, which is 1 at a batch too large for drafting.
 _SHOWN_OF_A_DRAFTER = {
     "train/loss": "loss",
     FIRST_DRAFT: "acceptance",
-    "rollout/tokens_per_forward": "tokens/forward",
 }
 _PHASES = {
     "rollout": "sampling",
