@@ -8,25 +8,24 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from rich.console import Console
 
 from lit_difrl.errors import require
+from lit_difrl.evaluation import EvaluationResult
 from lit_difrl.evaluation.scoring import deciding_figure
+from lit_difrl.module import DiffusionRL
 from lit_difrl.report.commands import short_path
 from lit_difrl.report.ending import Ending, print_facts
 from lit_difrl.report.numbers import count, metric, number
 from lit_difrl.report.status import Status, shown_live
 from lit_difrl.sampling import Decoding
+from lit_difrl.trainer.loop import is_dev_run
 from lit_difrl.trainer.saved_state import is_resume
 from lit_difrl.types import Sample
-
-if TYPE_CHECKING:
-    from lit_difrl.evaluation import EvaluationResult
-    from lit_difrl.module import DiffusionRL
 
 
 class Progress(ProgressBar):
@@ -51,7 +50,7 @@ class Progress(ProgressBar):
     def disable(self) -> None:
         self._enabled = False
 
-    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, module: DiffusionRL) -> None:
         self._status = Status(module.total_steps, _interval(trainer))
         self._ending, self._evaluation_began = Ending(), time.monotonic()
         if module.policy.drafter is not None:  # in case this job never evaluates
@@ -60,12 +59,14 @@ class Progress(ProgressBar):
             print_facts(_summary(trainer, module))
             self._show(trainer, module)
 
-    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, module: DiffusionRL) -> None:
         if trainer.global_step:
             verb = "Resuming" if is_resume(trainer) else "Forking"
             self._say(f"{verb} after step {trainer.global_step}.")
 
-    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, module: DiffusionRL, batch: Any, index: int
+    ) -> None:
         self._step_began = time.monotonic()
 
     def on_grading_end(self, trainer: Trainer, module: DiffusionRL, samples: list[Sample]) -> None:
@@ -74,7 +75,7 @@ class Progress(ProgressBar):
             self._ending.rows = [sample.row for sample in samples]
 
     def on_train_batch_end(
-        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int
+        self, trainer: Trainer, module: DiffusionRL, outputs: Any, batch: Any, index: int
     ) -> None:
         status, self._evaluation_began = self._status, time.monotonic()
         status.recent.append((time.monotonic() - self._step_began, self._tokens))
@@ -82,7 +83,7 @@ class Progress(ProgressBar):
         if status.step % self.log_every_n_steps == 0 and not self._in_terminal:
             self._say(status.line())
 
-    def on_validation_start(self, trainer: Trainer, module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, module: DiffusionRL) -> None:
         self._evaluation_began = time.monotonic()
         if trainer.state.fn != "fit" and self._enabled:
             self._status = Status()
@@ -104,17 +105,17 @@ class Progress(ProgressBar):
         for line in _evaluation_lines(result):
             self._say(f"step {result.step} evaluation | {line}")
 
-    def on_fit_end(self, trainer: Trainer, module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, module: DiffusionRL) -> None:
         self._live.close()
         if self._enabled:
             folder = Path(trainer.default_root_dir)
             seconds = time.monotonic() - self._status.started
             self._ending.print(folder, trainer.global_step, module.total_steps, seconds)
 
-    def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, module: DiffusionRL, stage: str) -> None:
         self._live.close()
 
-    def on_exception(self, trainer: Trainer, module: Any, error: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, module: DiffusionRL, error: BaseException) -> None:
         self._live.close()
 
     def _show(self, trainer: Trainer, module: DiffusionRL) -> None:
@@ -133,14 +134,15 @@ class Progress(ProgressBar):
 
 def _summary(trainer: Trainer, module: DiffusionRL) -> dict[str, str]:
     policy, data, total = module.policy, module.data, module.total_steps
-    size = f"{number(_parameters(policy) / 1e6)}M parameters"
+    # ZeRO-3 empties the parameters, and keeps their size as `ds_numel`.
+    size = sum(getattr(p, "ds_numel", p.numel()) for p in policy.parameters())
     blocks = f"blocks of {policy.block_size}{', shifted' * policy.shift}"
     decodes = blocks if policy.drafter is None else "with a drafter"
     device = trainer.strategy.root_device.type
     sets = ", ".join(f"{s.name} ({count(len(s.rows), 'row')})" for s in data.eval_sets)
     every = f"every {count(steps, 'step')}" if (steps := _interval(trainer)) else "at the end"
     return {
-        "Model": f"{policy.source}: {size}, {decodes}",
+        "Model": f"{policy.source}: {number(size / 1e6)}M parameters, {decodes}",
         "Objective": f"{type(module.objective).__name__}, on {trainer.world_size} x {device}",
         "Data": f"{count(data.stream.row_count, 'row')}, "
         f"{count(data.prompts_per_step, 'prompt')} a step, "
@@ -149,12 +151,8 @@ def _summary(trainer: Trainer, module: DiffusionRL) -> dict[str, str]:
         "Evaluation": f"{every}, on {sets}, decoded by {', '.join(module.evaluation)}"
         if sets and trainer.limit_val_batches
         else "none",
-        "Run folder": short_path(Path(trainer.default_root_dir)),
+        "Run folder": "none" if is_dev_run(trainer) else short_path(Path(trainer.default_root_dir)),
     }
-
-
-def _parameters(model: Any) -> int:
-    return sum(getattr(p, "ds_numel", p.numel()) for p in model.parameters())  # ZeRO-3 empties them
 
 
 def _interval(trainer: Trainer) -> int | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from jsonargparse import set_parsing_settings
 from lightning.pytorch import Callback, Trainer
@@ -14,7 +14,6 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_difrl import callbacks
-from lit_difrl.cli.blanks import refuse_blanks
 from lit_difrl.cli.config_files import find_configs
 from lit_difrl.cli.overrides import DEFAULT_CLASSES
 from lit_difrl.cli.parser import Parser
@@ -30,11 +29,43 @@ AFTER_USERS = ("Stopping", "Report", "Progress", "Checkpoints")
 """The built-in callbacks, in order. Each is a group of the config, under its name in lower case."""
 
 _TRAINER_DEFAULTS = {"enable_model_summary": False, "log_every_n_steps": 1}
+_HELP = {
+    "config": "A YAML file, or the name of a bundled one. Later ones override earlier ones.",
+    "seed_everything": "Decides the order of the data and every random draw.",
+    "trainer.max_steps": "The run's length. A step is a rollout and its updates. -1: no limit.",
+    "trainer.max_epochs": "The run's length in passes over the training data.",
+    "trainer.val_check_interval": "Evaluate every n steps, or with a decimal point every so many "
+    "epochs. null: every epoch.",
+    "trainer.default_root_dir": "The run folder. null: a new one in runs/.",
+    "trainer.precision": "bf16-mixed or 32-true; under ZeRO also bf16-true. null: 32-true.",
+    "trainer.strategy": "auto, ddp, or ZeRO by an overlay such as --config deepspeed_zero2.",
+    "trainer.callbacks": "Your own callbacks, beside the built-in ones. `callbacks+` appends.",
+    "trainer.logger": "Loggers beside metrics.csv, which is always written.",
+    "trainer.enable_checkpointing": "With false, no checkpoint, best/ or final/ is written.",
+    "trainer.accumulate_grad_batches": "Refused: set model.update.sequences.",
+    "trainer.gradient_clip_val": "Refused: set model.update.max_grad_norm.",
+    "trainer.limit_train_batches": "Refused: set trainer.max_steps, or a source's limit.",
+    "trainer.overfit_batches": "Refused: set a source's limit.",
+    "trainer.limit_val_batches": "0 turns evaluation off. To shorten it, set a source's limit.",
+    "trainer.gradient_clip_algorithm": "Not used.",
+    "trainer.num_sanity_val_steps": "Not used.",
+    "trainer.limit_test_batches": "Not used.",
+    "trainer.limit_predict_batches": "Not used.",
+    "trainer.inference_mode": "Not used.",
+    "trainer.use_distributed_sampler": "Not used.",
+}
+"""Where Lightning's own help would be untrue here."""
+_EPILOG = (
+    "A list's items and a class's arguments have a help of their own, as in `--data.train.help` "
+    "and `--model.objective.help Distill`. Chain them to go deeper: `--data.train.help Source "
+    "--data.train.graders.help`."
+)
 
 
 class Command(LightningCLI):
     """Parses the arguments and builds the module, the data and the trainer."""
 
+    parser: Parser
     name: str
     description: str
     ckpt_path_help: str
@@ -56,6 +87,7 @@ class Command(LightningCLI):
                 "prog": f"lit-difrl {self.name}",
                 "usage": "%(prog)s --config CONFIG [--config OVERLAY] [--dotted.key VALUE]",
                 "description": self.description,
+                "epilog": _EPILOG,
                 "dump_header": None,
                 "allow_abbrev": False,
             },
@@ -70,10 +102,14 @@ class Command(LightningCLI):
         parser.set_defaults({key: {"class_path": path} for key, path in DEFAULT_CLASSES.items()})
         for name in (*BEFORE_USERS, *AFTER_USERS):
             parser.add_lightning_class_args(getattr(callbacks, name), name.lower())
+        for name, text in _HELP.items():
+            self.parser.options[name].help = text
+        # Lightning's options fill half of the help, so they go last.
+        parser._action_groups.sort(key=lambda group: group is parser.groups["trainer"])
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)
-        refuse_blanks(parser, self.config)
+        self.parser.refuse_blanks(self.config)
         self.config.model.policy.name = _newest_match(self.config.model.policy.name)
         seed, folder = self.config.seed_everything, self.config.trainer.default_root_dir
         require(
@@ -88,7 +124,7 @@ class Command(LightningCLI):
         except UserError:
             raise
         except (ValueError, TypeError, ImportError, MisconfigurationException) as error:
-            raise UserError(cast(Parser, self.parser).explain(str(error))) from error
+            raise UserError(self.parser.explain(str(error))) from error
         self.model, self.datamodule = self.config_init.model, self.config_init.data
         for callback in self.users("callbacks"):
             if (name := type(callback).__name__) in (*BEFORE_USERS, *AFTER_USERS):
@@ -105,6 +141,7 @@ class Command(LightningCLI):
     def built_in(self, *names: str) -> list[Callback]:
         settings = self.config_init.trainer
         omitted = {
+            **dict.fromkeys(("Wandb", "TensorBoard", "Report"), settings.fast_dev_run),
             "Checkpoints": settings.enable_checkpointing is False,
             "Progress": settings.enable_progress_bar is False
             or any(isinstance(callback, ProgressBar) for callback in self.users("callbacks")),

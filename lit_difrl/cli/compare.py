@@ -107,13 +107,13 @@ def _parsed(name: str, kind: Any, text: str) -> Any:
     """A flag's value, read as it would be from a config."""
     from jsonargparse import ArgumentError, ArgumentParser
 
+    from lit_difrl.cli.parser import plain_causes
+
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--value", type=kind)
     try:
         return parser.instantiate(parser.parse_args([f"--value={text}"])).value
     except ArgumentError as error:
-        from lit_difrl.cli.causes import plain_causes
-
         raise UserError(f"--{name}: {plain_causes(str(error))}") from None
 
 

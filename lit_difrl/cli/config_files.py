@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
-import locale
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.reader import Reader, ReaderError
 
 from lit_difrl.cli.overrides import Overrides
 from lit_difrl.data.bundle import bundled
@@ -50,18 +49,21 @@ def _find(name: str) -> Path:
     raise UserError(f"--config {name!r} is neither a file nor a bundled config. {hint}")
 
 
-def _as_arguments(path: Path, overrides: Overrides) -> list[str]:
-    """With the text in place of the path, where the parser could not read the file itself."""
+def read_yaml_text(path: Path) -> str:
     try:
         content = path.read_bytes()
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-        tree = yaml.compose(text, yaml.SafeLoader)
+        return content.decode(Reader(content).encoding or "utf-8")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line} is not UTF-8. Save the file as UTF-8.") from error
+    except ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
+        raise UserError(f"{path}, line {line} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def _as_arguments(path: Path, overrides: Overrides) -> list[str]:
+    text = read_yaml_text(path)
+    try:
+        tree = yaml.compose(text, yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
@@ -73,9 +75,7 @@ def _as_arguments(path: Path, overrides: Overrides) -> list[str]:
     if not isinstance(tree, yaml.MappingNode):
         raise UserError(f"{path} is not a config: it needs keys such as `model:` and `data:`.")
     _refuse_repeats(path, tree, set())
-    # The parser reads a file in the locale's encoding. Serialised YAML is ASCII, with escapes.
-    misread = content.decode(locale.getpreferredencoding(False), "replace").lstrip("\ufeff") != text
-    config = yaml.serialize(tree) if misread or not path.is_file() else path
+    config = path if path.is_file() else text  # a pipe can be read only once
     return [*overrides.before_config(_as_yaml(text) or {}), f"--config={config}"]
 
 

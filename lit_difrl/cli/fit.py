@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
@@ -24,8 +26,8 @@ log = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> None:
-    with plain_messages():
-        Fit(argv).run()
+    with plain_messages(), ExitStack() as cleanup:
+        Fit(argv, cleanup).run()
 
 
 class Fit(Command):
@@ -35,6 +37,10 @@ class Fit(Command):
         "`last` resumes the run in trainer.default_root_dir, or starts it if it has no checkpoint. "
         "A checkpoint of another run forks that run."
     )
+
+    def __init__(self, argv: list[str], cleanup: ExitStack) -> None:
+        self._cleanup = cleanup
+        super().__init__(argv)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
@@ -54,12 +60,15 @@ class Fit(Command):
         callbacks += self.built_in(*AFTER_USERS)
         if self.config.dry_run:
             return self._dry_trainer(folder, callbacks)
+        if self.config.trainer.fast_dev_run:
+            folder = given = Path(self._cleanup.enter_context(TemporaryDirectory()))
         metrics = MetricsFile(folder)
-        self.run_folder = RunFolder(metrics, not given, self.start, asked == "last", self._dump)
+        run_folder = RunFolder(metrics, not given, self.start, asked == "last", self._dump)
+        self._cleanup.callback(run_folder.release)
         return self.build_trainer(
             default_root_dir=folder,
             logger=[metrics, *self.users("logger")],
-            callbacks=[self.run_folder, *callbacks],
+            callbacks=[run_folder, *callbacks],
         )
 
     def _check_update(self) -> None:
@@ -93,11 +102,8 @@ class Fit(Command):
     def run(self) -> None:
         if self.config.dry_run:
             return self.dry_run.run(self.trainer, self.model, self.datamodule)
-        try:
-            with naming_failed_ranks(self.trainer):
-                self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=self.start)
-        finally:
-            self.run_folder.release()
+        with self._cleanup, naming_failed_ranks(self.trainer):
+            self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=self.start)
         # The others exit 0, or Lightning would kill rank 0 while it writes its last lines.
         if self.trainer.is_global_zero:
             self._answer_signal()

@@ -42,8 +42,8 @@ def plain_messages() -> Iterator[None]:
             warnings.filterwarnings("ignore", message)
         for stream in (sys.stdout, sys.stderr):
             stack.callback(_drop_unwritten, stream)
-        stack.enter_context(redirect_stdout(_Forgiving(sys.stdout)))  # type: ignore[type-var]
-        stack.enter_context(redirect_stderr(_Forgiving(sys.stderr)))  # type: ignore[type-var]
+        stack.enter_context(redirect_stdout(_BestEffort(sys.stdout)))  # type: ignore[type-var]
+        stack.enter_context(redirect_stderr(_BestEffort(sys.stderr)))  # type: ignore[type-var]
         yield
 
 
@@ -61,7 +61,7 @@ class _Handler(logging.Handler):
         print(printable(self.format(record)), file=sys.stderr, flush=True)
 
 
-class _Forgiving:
+class _BestEffort:
     """A stream that drops what it cannot write: a full disk or a closed pipe ends no run."""
 
     def __init__(self, stream: TextIO) -> None:

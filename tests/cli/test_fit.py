@@ -62,7 +62,10 @@ def test_jobs_that_start_in_the_same_second_get_a_folder_each(tmp_path):
     [
         (["--config", "quickstrat"], "Did you mean quickstart?"),
         (["--config", "blank.yaml"], "model.update.passes is blank or null"),
-        (["--model.evaluation", "{a: {top_p: }}"], "model.evaluation.a.top_p is blank"),
+        (["--model.evaluation", "{a: {top_p: }}"], "model.evaluation.top_p is blank"),
+        (["--config", "blank_group.yaml"], "model.update is blank or null"),
+        (["--model.optimizer", "{init_args: {lr: }}"], "model.optimizer.lr is blank"),
+        (["--model.optimizer.weight_decy", 0], "Did you mean weight_decay?"),
         (["--max_steps", 3], "Did you mean --trainer.max_steps?"),
         (["--trainer.max_step", 3], "There is no option --trainer.max_step."),
         (["--trainer.max_steps", "many"], "trainer.max_steps: Expected a whole number, not many"),
@@ -84,6 +87,7 @@ def test_jobs_that_start_in_the_same_second_get_a_folder_each(tmp_path):
 def test_a_mistake_is_named_and_leaves_nothing_behind(run, arguments, cause):
     Path("empty.jsonl").touch()
     Path("blank.yaml").write_text("model:\n  update:\n    passes:\n")
+    Path("blank_group.yaml").write_text("model:\n  update:\n")
     before = sorted(run.root.iterdir())
     message = run.refused("fit", *arguments)
     assert cause in message and message.count("\n") == 1
@@ -125,6 +129,23 @@ def test_configs_stack_however_they_were_saved(run):
     assert (config["trainer"]["max_steps"], config["stopping"]["at_step"]) == (7, 5)
 
 
+def test_a_config_names_its_sub_configs_from_its_own_folder(run):
+    Path("sub").mkdir()
+    Path("sub/outer.yaml").write_text("# café\nstopping: inner.yaml\n", encoding="utf-16")
+    Path("sub/inner.yaml").write_text("at_step: 3\n")
+    config = yaml.safe_load(run.fit("--config=sub/outer.yaml", "--print_config"))
+    assert config["stopping"]["at_step"] == 3
+
+
+def test_a_config_may_come_from_a_pipe(run):
+    read, write = os.pipe()
+    with open(read), open(write, "w") as pipe:
+        pipe.write("stopping: {at_step: 5}")
+        pipe.close()
+        config = yaml.safe_load(run.fit(f"--config=/dev/fd/{read}", "--print_config"))
+    assert config["stopping"]["at_step"] == 5
+
+
 def test_a_config_is_utf8_under_any_locale(run):
     text = "model: {policy: {name: café}, optimizer: {class_path: SGD, init_args: {lr: 1e-4}}}"
     Path("a.yaml").write_text(text, encoding="utf-8")
@@ -163,6 +184,25 @@ def test_a_dry_run_checks_a_job_for_many_gpus_and_writes_nothing(run):
     assert sorted(run.root.iterdir()) == before
 
 
+@pytest.mark.parametrize("folder", ["run", "null"])
+def test_a_fast_dev_run_leaves_no_run_behind(run, tmp_path_factory, monkeypatch, folder):
+    scratch = tmp_path_factory.mktemp("scratch")
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    before = sorted(run.root.iterdir())
+    logged = ("--report.enabled=true", "--wandb.enabled=true", "--wandb.offline=true")
+    output = run.fit("--trainer.fast_dev_run=true", f"--trainer.default_root_dir={folder}", *logged)
+    assert "step 1/1" in output and "wandb" not in output and scratch.name not in output
+    assert sorted(run.root.iterdir()) == before and not list(scratch.rglob("metrics.csv"))
+
+
+@pytest.mark.parametrize("start", ["null", "last"])
+def test_a_fast_dev_run_does_not_touch_an_existing_run(finished, start):
+    paths = [finished.folder, *finished.folder.rglob("*")]
+    before = [path.stat().st_mtime_ns for path in paths]
+    assert "step 3/3" in finished.fit("--trainer.fast_dev_run=3", f"--ckpt_path={start}")
+    assert [path.stat().st_mtime_ns for path in paths] == before
+
+
 def test_a_dry_run_checks_the_checkpoint_to_resume(finished):
     message = finished.refused("fit", "--dry-run", "--ckpt_path=last", "--data.prompts_per_step=2")
     assert "data.prompts_per_step has changed" in message
@@ -184,15 +224,35 @@ def test_another_class_starts_from_its_own_defaults(arguments, expected):
     assert expected.items() <= yaml.safe_load(text)["model"]["objective"]["init_args"].items()
 
 
+OBJECTIVES = ("Distill", "Draft", "PolicyGradient", "SelfImitation", "SFT", "DPO", "WeightedSum")
+NESTED_HELP = [
+    "--data.train.help",
+    "--data.train.help Source --data.train.graders.help",
+    "--data.stages.help",
+    "--model.policy.lora.help",
+    "--schedules.length.help",
+    "--model.lr_schedule.help Cosine",
+    "--trainer.strategy.help ZeRO",
+    *(f"--model.objective.help {name}" for name in OBJECTIVES),
+    "--model.objective.help PolicyGradient --model.objective.value.help",
+    "--model.objective.help PolicyGradient --model.objective.process_reward.help",
+]
+
+
 def test_help_explains_every_option(monkeypatch):
     monkeypatch.setenv("COLUMNS", "100")
-    code, text = lit_difrl("fit", "--help")
-    lines = text.splitlines()
-    entries = [n for n, line in enumerate(lines) if re.match(r"  [\w.-]*\w(  [\[(]|$)", line)]
-    assert code == 0 and len(entries) > 200
-    assert [lines[n] for n in entries if not lines[n + 1].startswith(" " * 6)] == []
-    for name in ("--model.rollout.threshold", "--checkpoints.keep", "few_shot", "jsd_alpha"):
-        assert f"\n  {name}  [" in text
+    codes, pages = zip(
+        *(lit_difrl("fit", *words.split()) for words in ["--help", *NESTED_HELP]), strict=True
+    )
+    text = "".join(pages)
+    entries = dict(re.findall(r"^  (--[\w.-]+).*?\s{2,}(\S.*)", text, re.M))
+    assert not any(codes) and len(entries) > 200
+    assert [name for name, words in entries.items() if words.startswith(("(", "--"))] == []
+    for name in ("model.rollout.threshold", "checkpoints.keep", "data.train.few_shot"):
+        assert f"--{name}" in entries
+    assert "--model.objective.jsd_alpha" in entries and "default: 0.9)" in " ".join(text.split())
+    assert entries["--trainer.gradient_clip_val"].startswith("Refused")
+    assert text.index("--model.policy.name") < text.index("--trainer.devices")
 
 
 def test_the_command_list_imports_nothing_heavy():
