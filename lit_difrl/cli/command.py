@@ -104,8 +104,7 @@ class Command(LightningCLI):
             parser.add_lightning_class_args(getattr(callbacks, name), name.lower())
         for name, text in _HELP.items():
             self.parser.options[name].help = text
-        # Lightning's options fill half of the help, so they go last.
-        parser._action_groups.sort(key=lambda group: group is parser.groups["trainer"])
+        self.parser.show_last("trainer")  # it fills half of the help
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)
@@ -120,7 +119,7 @@ class Command(LightningCLI):
 
     def instantiate_classes(self) -> None:
         try:
-            self.config_init = self.parser.instantiate_classes(self.config)
+            self.config_init = self.parser.instantiate(self.config)
         except UserError:
             raise
         except (ValueError, TypeError, ImportError, MisconfigurationException) as error:

@@ -123,4 +123,4 @@ class Fit(Command):
         config = self.config.clone()
         config.trainer.default_root_dir = str(folder)
         del config["ckpt_path"], config["dry_run"]
-        return folders.CONFIG_HEADER + self.parser.dump(config, skip_none=False)
+        return folders.CONFIG_HEADER + self.parser.dump(config, skip_unset=False)

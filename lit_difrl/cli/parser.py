@@ -26,9 +26,15 @@ _TYPES = {"int": "a whole number", "float": "a number", "bool": "true or false",
 class Parser(LightningArgumentParser):
     """Raises `UserError` where its base would exit. The parsers nested in it do not exit."""
 
+    groups: dict[str, Any]
+
     @property
     def options(self) -> dict[str, argparse.Action]:
         return {action.dest: action for action in self._actions if not action.dest.endswith("help")}
+
+    def show_last(self, group: str) -> None:
+        """Move a group's options to the end of the help."""
+        self._action_groups = sorted(self._action_groups, key=lambda g: g is self.groups[group])
 
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
         # The base reads in the locale's encoding. A config names sub-configs from its own folder.
