@@ -1,4 +1,8 @@
-"""The geometry of a chart. The template draws it as SVG, which shows with scripts off too."""
+"""The geometry of a chart. The template draws it as SVG, which shows with scripts off too.
+
+Drawn here, because plotting libraries add seconds to each evaluation or megabytes to the page, and
+the light ones hang on a nearly constant curve or fail on a diverged one.
+"""
 
 from __future__ import annotations
 
@@ -127,13 +131,13 @@ def nice_ticks(low: float, high: float, least_gap: float = 0) -> list[float]:
 
 
 def thinned(points: Points, keep_peaks: bool = False) -> Points:
-    """About `MOST_POINTS` at most: the two ends, and the mean or peak of each stretch between."""
+    """About `MOST_POINTS` at most: the two ends, and the mean or peak of each bucket between."""
     if len(points) <= MOST_POINTS:
         return points
     inner, size = points[1:-1], math.ceil(len(points) / MOST_POINTS)
-    stretches = [inner[start : start + size] for start in range(0, len(inner), size)]
+    buckets = [inner[start : start + size] for start in range(0, len(inner), size)]
     if keep_peaks:
-        middle = [max(stretch, key=lambda point: point[1]) for stretch in stretches]
+        middle = [max(bucket, key=lambda point: point[1]) for bucket in buckets]
     else:
-        middle = [(s[len(s) // 2][0], fmean([y for _, y in s])) for s in stretches]
+        middle = [(s[len(s) // 2][0], fmean([y for _, y in s])) for s in buckets]
     return [points[0], *middle, points[-1]]

@@ -29,8 +29,8 @@ _SCHEDULES = {
     "Length limit, in tokens": ["rollout/max_new_tokens"],
     "Unmasking threshold": ["rollout/threshold"],
 }
-_SAME_FOR_ANY_DRAFTER = ("rollout/reward", "rollout/tokens_per_round", "rollout/threshold")
-"""They say nothing of a drafter, or nothing that tokens a forward do not."""
+_NOT_OF_A_DRAFTER = {"Reward", "Tokens a round", "Tokens a forward", "Unmasking threshold"}
+"""A drafter changes no response, and a rollout's large batch may leave it no rows to draft in."""
 
 
 def sections(runs: list[Run]) -> dict[str, list[Chart]]:
@@ -46,13 +46,8 @@ def sections(runs: list[Run]) -> dict[str, list[Chart]]:
         "schedules": _SCHEDULES | scheduled,
         "time": {"Seconds a step": list(PHASES), "Seconds an evaluation": ["time/evaluate"]},
     }
-    if drafters:
-        tables = {
-            section: {
-                t: group for t, group in table.items() if group[0] not in _SAME_FOR_ANY_DRAFTER
-            }
-            for section, table in tables.items()
-        }
+    for section, table in tables.items() if drafters else ():
+        tables[section] = {t: group for t, group in table.items() if t not in _NOT_OF_A_DRAFTER}
     depths = sorted((n for n in names if n.startswith(ACCEPTANCE)), key=lambda n: (len(n), n))
     shown = {name for table in tables.values() for group in table.values() for name in group}
     shown |= {*depths, "eval/tokens_per_forward"}
@@ -64,7 +59,8 @@ def sections(runs: list[Run]) -> dict[str, list[Chart]]:
         for section, table in tables.items()
     }
     speed, trade_off = _speed(runs), _trade_off(runs)
-    acceptance = [_acceptance(runs, depths)]
+    about = "The share of drafts that are right, on training responses"
+    acceptance = [_by_step(runs, "Acceptance by depth", depths, about)] if depths else []
     # A drafter leaves the responses as they were, so its accuracy is a flat line.
     first = [speed, *acceptance, trade_off] if drafters else [*_accuracy(runs), trade_off, speed]
     charts["evaluation"] = [*first, *charts.pop("held_out")]
@@ -88,15 +84,19 @@ def _repeats_a_chart(runs: list[Run], name: str) -> bool:
     )
 
 
-def _by_step(runs: list[Run], title: str, names: list[str]) -> Chart:
-    labels = {name: PHASES.get(name) or name.rpartition("/")[2] for name in names}
+def _by_step(runs: list[Run], title: str, names: list[str], caption: str = "") -> Chart:
+    def label(name: str) -> str:
+        if name.startswith(ACCEPTANCE):
+            return name.replace(ACCEPTANCE, "depth ")
+        return PHASES.get(name, name.rpartition("/")[2]) if len(names) > 1 else ""
+
     lines = [
-        (run, labels[name] * (len(names) > 1), thinned(points, keep_peaks="grad_norm" in name))
+        (run, label(name), thinned(points, keep_peaks="grad_norm" in name))
         for run in runs
         for name in names
         if (points := run.curve(name))
     ]
-    caption = ", ".join(names) * (names != [title])
+    caption = caption or ", ".join(names) * (names != [title])
     return Chart(title, _series(runs, lines), percent=is_share(names[0]), caption=caption)
 
 
@@ -116,17 +116,6 @@ def _evaluated(runs: list[Run], figure: str) -> tuple[list[tuple[Run, str, Point
 def _speed(runs: list[Run]) -> Chart:
     curves, caption = _evaluated(runs, "tokens_per_forward")
     return Chart("Tokens a forward by step", _series(runs, curves), caption=caption)
-
-
-def _acceptance(runs: list[Run], names: list[str]) -> Chart:
-    lines = [
-        (run, f"depth {name.removeprefix(ACCEPTANCE)}", thinned(points))
-        for run in runs
-        for name in names
-        if (points := run.curve(name))
-    ]
-    caption = "The share of drafts that are right, on training responses"
-    return Chart("Acceptance by depth", _series(runs, lines), percent=True, caption=caption)
 
 
 def _accuracy(runs: list[Run]) -> list[Chart]:

@@ -28,7 +28,8 @@ _SHOWN = {
 _SHOWN_OF_A_DRAFTER = {
     "train/loss": "loss",
     FIRST_DRAFT: "acceptance",
-    "rollout/tokens_per_forward": "tokens/forward",
+    # Not the rollout's, which is 1 at a batch too large to draft for.
+    "eval/tokens_per_forward": "eval tokens/forward",
 }
 _PHASES = {
     "rollout": "sampling",

@@ -61,7 +61,7 @@ def score_columns(runs: list[Run]) -> dict[str, str]:
     }
 
 
-def scores(run: Run, columns: Collection[str] = SCORE_COLUMNS) -> list[list[str]]:
+def scores(run: Run, columns: Collection[str]) -> list[list[str]]:
     """A row for each set and decoding, with `columns` after their names."""
 
     def cell(name: str) -> str:

@@ -126,7 +126,8 @@ def test_a_drafter_run_leads_with_its_speed_and_has_no_empty_panel(tmp_path, vis
     assert curves(page, titles[0]) == {"chat / greedy": [["0", "1"], ["2", "1.8"], ["4", "1.7"]]}
     last = [(label, points[-1][1]) for label, points in curves(page, titles[1]).items()]
     assert last == [("depth 1", "40.0%"), ("depth 2", "20.0%"), ("depth 10", "4.0%")]
-    assert page.locator("#training h3").all_inner_texts() == ["Loss", "Tokens a forward"]
+    assert page.locator("#training h3").all_inner_texts() == ["Loss"]
+    assert "rollout/tokens_per_forward" in page.locator("#others h3").all_text_contents()
     assert "ccuracy" not in page.locator("main").inner_text()
 
 

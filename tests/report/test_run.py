@@ -172,9 +172,9 @@ def test_a_step_with_no_update_shows_no_earlier_loss(updates, shown):
 
 
 def test_a_drafters_step_shows_its_acceptance_and_tokens_a_forward():
-    speeds = {"rollout/tokens_per_round": 1.5, "rollout/tokens_per_forward": 1.4}
+    speeds = {"rollout/tokens_per_forward": 1.0, "eval/tokens_per_forward": 1.4}
     status = Status(step=3, metrics={"train/acceptance/1": 0.25} | speeds)
-    assert status.line() == "step 3 | acceptance 25.0% | tokens/forward 1.4"
+    assert status.line() == "step 3 | acceptance 25.0% | eval tokens/forward 1.4"
 
 
 @pytest.mark.parametrize("word", ["it's $(a) `b` *", "a\\b\n\x1b[2J\u202e'é"])
