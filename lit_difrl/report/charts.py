@@ -50,7 +50,7 @@ class Axis:
             return f"{100 * value:.6g}%"
         if 1e4 <= abs(value) < 1e9:
             return f"{value / 1e3:g}k" if abs(value) < 1e6 else f"{value / 1e6:g}M"
-        if 0 < abs(value) <= 1e-3:  # so that one axis does not mix 5e-5 and 0.0001
+        if value and max(-self.low, self.high) <= 1e-3:  # one notation for the whole axis
             mantissa, exponent = f"{value:.5e}".split("e")
             return f"{float(mantissa):g}e{int(exponent)}"
         return f"{value:g}".replace("e+0", "e")
