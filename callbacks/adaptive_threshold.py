@@ -26,7 +26,7 @@ class AdaptiveThreshold(StepCallback):
         self.target, self.change, self.lowest, self.highest = target, change, lowest, highest
         self.threshold = highest
 
-    def on_train_batch_start(self, trainer: Trainer, module: Any, batch: Any, index: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, module: DiffusionRL, *_: Any) -> None:
         module.rollout.threshold = self._next = self.threshold
 
     def on_grading_end(self, trainer: Trainer, module: DiffusionRL, samples: list[Sample]) -> None:

@@ -30,7 +30,7 @@ class CollapseGuard(StepCallback):
             sample.dropped = True
         self._is_bad = len(bad) > self.max_share * len(sampled)
 
-    def on_train_batch_end(self, trainer: Trainer, module: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, module: DiffusionRL, *_: Any) -> None:
         # Counted only now, since a signal can abandon a step.
         self.bad_steps = self.bad_steps + 1 if self._is_bad else 0
         module.record({"guard/bad_steps": self.bad_steps})
