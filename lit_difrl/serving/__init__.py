@@ -1,0 +1,1 @@
+"""A model outside the trainer: the HTTP API, and the adapter for lm-eval."""
