@@ -63,6 +63,7 @@ class Checkpoints(Checkpoint):
         self._folder = Path(trainer.default_root_dir)
         self._saved_step = trainer.global_step if saved_state.is_resume(trainer) else 0
         self._saved_at = time.monotonic()
+        self._scores: dict[int, list[dict[str, Any]]] = {}  # the latest evaluation's, by its step
         # From the disk, since best/ may be newer than the checkpoint.
         self._best = module.ranks.gather(files.BEST_JSON.read(self._folder / files.BEST))[0]
         if not trainer.ckpt_path and not self._best.get("step"):
@@ -85,7 +86,10 @@ class Checkpoints(Checkpoint):
     def on_evaluation_end(
         self, trainer: Trainer, module: DiffusionRL, result: EvaluationResult
     ) -> None:
-        if trainer.state.fn != "fit" or result.monitored is None:
+        if trainer.state.fn != "fit":
+            return
+        self._scores = {result.step: saved_scores(result)}
+        if result.monitored is None:
             return
         name, value, mode = result.monitored
         sets = {eval_set.name: eval_set.fingerprint for eval_set in module.data.eval_sets}
@@ -103,7 +107,7 @@ class Checkpoints(Checkpoint):
             "accuracy": result.metrics.get("eval/accuracy"),
             "value": value,
             **basis,
-            "scores": saved_scores(result),
+            "scores": self._scores[result.step],
         }
         _save_model(module, self._folder / files.BEST, files.BEST_JSON, **self._best)
 
@@ -119,7 +123,8 @@ class Checkpoints(Checkpoint):
         final, step = self._folder / files.FINAL, trainer.global_step
         written = module.ranks.gather(files.final_step(self._folder))[0]
         if written != step or not saved_state.is_resume(trainer):
-            _save_model(module, final, files.FINAL_JSON, step=step)
+            scores = self._scores.get(step, [])
+            _save_model(module, final, files.FINAL_JSON, step=step, scores=scores)
 
     def _improves(self, trainer: Trainer, value: float, basis: dict[str, Any]) -> bool:
         """A tie goes to the later step."""
@@ -167,9 +172,8 @@ def _save_model(module: DiffusionRL, folder: Path, record: files.JsonFile, **fie
             weights[key] = weight.to("cpu", copy=module.backend.sharded)
     with _on_all_ranks(module, folder):
         if trainer.is_global_zero:
-            save_policy(
-                module.policy, folder, weights, extra_files={record.name: record.text(**fields)}
-            )
+            texts, scores = {record.name: record.text(**fields)}, fields.get("scores", ())
+            save_policy(module.policy, folder, weights, extra_files=texts, scores=scores)
 
 
 @contextmanager

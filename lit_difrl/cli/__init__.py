@@ -13,6 +13,8 @@ COMMANDS = {
     "fit": "Train a model: distillation, RL, SFT or DPO.",
     "validate": "Score a model or a checkpoint on a config's evaluation sets.",
     "generate": "Answer prompts with a model.",
+    "chat": "Talk with a model in the terminal.",
+    "serve": "Serve a model over OpenAI's HTTP API.",
     "compare": "Compare the answers and the speed of models and decodings.",
     "score": "Grade responses that are already in a file, with no model.",
     "report": "Write the HTML report of one run or several.",

@@ -31,8 +31,8 @@ def main(argv: list[str]) -> None:
     from rich.console import Console
     from rich.progress import track
 
-    from lit_difrl.cli.generate import stop_strings
     from lit_difrl.cli.messages import plain_messages
+    from lit_difrl.cli.model_options import stop_strings
     from lit_difrl.data.loading import load_rows
     from lit_difrl.data.source import Source
     from lit_difrl.evaluation.comparison import compare, plan

@@ -1,27 +1,48 @@
-"""What `generate` leaves in a terminal: each token in the colour of the forward that gave it."""
+"""Responses in a terminal: live, and then each token in the colour of the forward that gave it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from rich.console import Console
+from rich.live import Live
 from rich.text import Text
 
 from lit_difrl.display.text import printable
+from lit_difrl.policy import Policy
+from lit_difrl.report.terminal import DenoisingView
 from lit_difrl.runs.samples import token_texts
+from lit_difrl.sampling import Decoding
 from lit_difrl.types import Trajectory
 
 COLOURS = ("cyan", "yellow", "magenta", "green")
 """Forwards take them in turn. These four read well on a dark background and on a light one."""
 
 
+@contextmanager
+def shown_decoding(
+    console: Console, prompts: Sequence[str], policy: Policy, decoding: Decoding
+) -> Iterator[DenoisingView]:
+    view = DenoisingView(prompts, policy.tokenizer.decode, policy.stop_ids, decoding.max_new_tokens)
+    with Live(view, console=console, transient=True, refresh_per_second=15):
+        start = time.perf_counter()
+        yield view
+        view.seconds = time.perf_counter() - start
+
+
 def print_response(console: Console, prompt: str, trajectory: Trajectory, tokenizer: Any) -> None:
     console.print(Text(f"> {printable(prompt)}", "bold"), soft_wrap=True)
+    print_answer(console, trajectory, tokenizer)
+    console.print()
+
+
+def print_answer(console: Console, trajectory: Trajectory, tokenizer: Any) -> None:
     console.print(coloured(trajectory, tokenizer), soft_wrap=True)
     if trajectory.truncated:
         console.print(Text("(cut off by --max_new_tokens)", "dim"))
-    console.print()
 
 
 def coloured(trajectory: Trajectory, tokenizer: Any) -> Text:

@@ -11,7 +11,6 @@ from typing import Any, get_args
 
 import torch
 
-from lit_difrl import draws
 from lit_difrl.data.encoding import encode_prompt
 from lit_difrl.errors import UserError
 from lit_difrl.policy import ModelInfo, inspect_model
@@ -19,7 +18,7 @@ from lit_difrl.rewards import GraderPool
 from lit_difrl.rewards.tally import Tally
 from lit_difrl.sampling import Decoding, Engine, EngineConfig, Request
 from lit_difrl.sampling.config import Draft
-from lit_difrl.sampling.generation import load
+from lit_difrl.sampling.generation import load, response_key
 from lit_difrl.types import Response, Row, Trajectory
 
 log = logging.getLogger(__name__)
@@ -140,7 +139,7 @@ class _Side:
     def encode(self, rows: Sequence[Row], seed: int) -> None:
         for slot, row in enumerate(rows):
             prompt_ids = encode_prompt(self.engine.policy.tokenizer, row)
-            key = draws.key(seed, slot, "generate")
+            key = response_key(seed, slot)
             self.requests.append(Request(prompt_ids, key, row.max_new_tokens))
 
     def warm_up(self, batches: list[list[int]]) -> None:

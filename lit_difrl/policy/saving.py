@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import json
 import os
 import shutil
@@ -17,13 +18,20 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lit_difrl.errors import UserError
-from lit_difrl.policy import drafter_folder, sdar
-from lit_difrl.policy.card import drafter_card, model_card
+from lit_difrl.policy import custom_generate, drafter_folder, peft_folder, sdar
+from lit_difrl.policy.card import Scores, is_diffusion, model_card
 from lit_difrl.policy.hub import first_line, quiet
 from lit_difrl.policy.inspection import FORMAT_KEY, FORMAT_VERSION
 from lit_difrl.policy.loading import require_matching_tensors
 from lit_difrl.policy.lora import source_parameters
 from lit_difrl.policy.model import Policy
+
+# transformers has no setting that forbids its own `generate`. It quotes a malformed
+# `sequence_bias` in an error, though, and reads that only when it is about to decode.
+_GUARD = (
+    "set to this text on purpose. THIS IS A BLOCK-DIFFUSION MODEL, which left-to-right decoding "
+    "gets wrong. Load it with trust_remote_code=True, or use lit-difrl"
+)
 
 
 def save_policy(
@@ -31,8 +39,10 @@ def save_policy(
     folder: str | os.PathLike[str],
     weights: Mapping[str, Tensor] | None = None,
     *,
-    format: Literal["transformers", "sdar"] = "transformers",
+    format: Literal["transformers", "sdar", "peft"] = "transformers",
     extra_files: Mapping[str, str] | None = None,
+    scores: Scores = (),
+    hub_id: str | None = None,
 ) -> None:
     """Write an ordinary, merged model; or, of a policy with a drafter, the drafter alone.
 
@@ -42,29 +52,36 @@ def save_policy(
         policy: The model.
         folder: A new or empty folder, or one that this function wrote.
         weights: What `policy.whole_weights` gives, for a policy whose own are sharded.
-        format: `sdar` is the layout that SDAR's serving engines read.
+        format: `sdar` is the layout that SDAR's serving engines read, and `peft` a drafter as
+            an adapter.
         extra_files: Text files, by name, that appear together with the model.
+        scores: What the model card reports, as best.json holds them.
+        hub_id: Where it will be published, for the card's code.
     """
-    if format not in ("transformers", "sdar"):
-        raise UserError(f"The format must be transformers or sdar, not {format!r}.")
+    if format not in ("transformers", "sdar", "peft"):
+        raise UserError(f"The format must be transformers, sdar or peft, not {format!r}.")
     tensors = _checked_tensors(policy, dict(policy.whole_weights() if weights is None else weights))
+    if format != "transformers":
+        (sdar if format == "sdar" else peft_folder).require_exportable(policy)
+    texts = {"README.md": model_card(policy, format, scores, hub_id or "."), **(extra_files or {})}
     if policy.drafter is not None:
-        if format == "sdar":
-            raise UserError("A drafter has no sdar form: its model is still autoregressive.")
-        return _save_drafter(policy, Path(folder), tensors, extra_files or {})
+        return _save_drafter(policy, Path(folder), tensors, texts, format == "peft")
+    generation = copy.deepcopy(policy.model.generation_config)
+    generation.eos_token_id = list(policy.stop_ids)
+    if isinstance(generation.sequence_bias, str):  # the guard of the folder that it came from
+        generation.sequence_bias = None
     if format == "sdar":
-        sdar.require_exportable(policy)
         tensors = sdar.tensors(tensors)
         config, files = _config(policy, tensors) | sdar.config_entries(policy), dict(sdar.FILES)
     else:
         config, files = _config(policy, tensors), {}
-    generation = copy.deepcopy(policy.model.generation_config)
-    generation.eos_token_id = list(policy.stop_ids)
+        if is_diffusion(policy):
+            generation.sequence_bias = _GUARD
+            files["custom_generate/generate.py"] = inspect.getsource(custom_generate)
     files |= {
         "config.json": _as_json(config),
         "generation_config.json": generation.to_json_string(),
-        "README.md": model_card(policy),
-        **(extra_files or {}),
+        **texts,
     }
     with _replacing(Path(folder)) as staging, quiet():
         save_torch_state_dict(tensors, staging, metadata={"format": "pt"})
@@ -73,7 +90,7 @@ def save_policy(
 
 
 def _save_drafter(
-    policy: Policy, folder: Path, tensors: dict[str, Tensor], extra_files: Mapping[str, str]
+    policy: Policy, folder: Path, tensors: dict[str, Tensor], texts: dict[str, str], as_peft: bool
 ) -> None:
     drafter = policy.drafter
     assert drafter is not None
@@ -81,18 +98,22 @@ def _save_drafter(
         raise UserError(f"{folder} holds the drafter's source model. Choose a new folder.")
     source = policy.source, drafter.revision, drafter.source_digest
     entry = drafter_folder.config_entry(drafter.config, *source, policy.tokenizer.chat_template)
-    files = {"config.json": _as_json({FORMAT_KEY: entry}), "README.md": drafter_card(policy)}
     with _replacing(folder) as staging:
         own = {name: tensors[name].contiguous() for name in drafter.parameters()}
-        save_file(own, staging / drafter_folder.WEIGHTS)
-        _write_texts(staging, {**files, **extra_files})
+        if as_peft:
+            peft_folder.write(policy, own, staging)
+        else:
+            save_file(own, staging / drafter_folder.WEIGHTS)
+            texts = {"config.json": _as_json({FORMAT_KEY: entry}), **texts}
+        _write_texts(staging, texts)
 
 
 def _write_texts(staging: Path, files: Mapping[str, str]) -> None:
     for name, text in files.items():
+        (staging / name).parent.mkdir(exist_ok=True)
         (staging / name).write_text(text, encoding="utf-8")
     for shard in staging.glob("*.safetensors"):  # safetensors lets only their owner read them
-        shutil.copymode(staging / "config.json", shard)
+        shutil.copymode(staging / "README.md", shard)
 
 
 def _checked_tensors(policy: Policy, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -167,7 +188,7 @@ def _replacing(folder: Path) -> Iterator[Path]:
             shutil.rmtree(leftover, ignore_errors=True)
         staging.mkdir(parents=True)
         yield staging
-        for path in staging.iterdir():
+        for path in filter(Path.is_file, staging.rglob("*")):
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
         if target.exists():

@@ -2,26 +2,40 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lit_difrl.errors import require
+from lit_difrl.errors import UserError, require
 from lit_difrl.policy.model import Policy
 
 # The engines bring their own layers, but read the config through AutoConfig, which needs a class.
 FILES = {
-    "configuration_sdar.py": (
-        "from transformers import Qwen3Config\n\n\n"
-        "class SDARConfig(Qwen3Config):\n"
-        '    model_type = "sdar"\n'
-    )
+    "configuration_sdar.py": """\
+from transformers import Qwen3Config
+
+
+class SDARConfig(Qwen3Config):
+    model_type = "sdar"
+    # The engines read rope_scaling and rope_theta, which transformers 5 folds into one dict.
+    rope_scaling = None
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        if "rope_theta" in kwargs:
+            self.rope_theta = kwargs["rope_theta"]
+"""
 }
+_MASK_ID, _BLOCK_SIZE = 151669, 4
+"""SDAR's own, which the engines assume whatever config.json says."""
 
 
 def require_exportable(policy: Policy) -> None:
-    config = policy.model.config
+    if policy.drafter is not None:
+        raise UserError("A drafter has no sdar form: its model is still autoregressive.")
+    config, size = policy.model.config, policy.block_size
     require(
         "The sdar format cannot hold this model, so use the default format",
         (config.model_type == "qwen3", f"it needs Qwen3's layers, not {config.model_type}'s"),
@@ -32,6 +46,20 @@ def require_exportable(policy: Policy) -> None:
             "it needs a mask token that is a special token of the tokenizer",
         ),
     )
+    if policy.mask_id != _MASK_ID:
+        warnings.warn(
+            f"SGLang and LMDeploy fix the mask token at {_MASK_ID}, and this model's is "
+            f"{policy.mask_id}, so they would decode it wrongly. JetEngine takes "
+            f"mask_token_id={policy.mask_id}.",
+            stacklevel=2,
+        )
+    if size != _BLOCK_SIZE:
+        warnings.warn(
+            f"The engines assume blocks of {_BLOCK_SIZE}, and this model's are of {size}. Give "
+            f"SGLang `block_size: {size}` in the file of --dllm-algorithm-config, LMDeploy "
+            f"--dllm-block-length {size}, and JetEngine block_length={size}.",
+            stacklevel=2,
+        )
 
 
 def tensors(weights: dict[str, Tensor]) -> dict[str, Tensor]:

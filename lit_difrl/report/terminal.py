@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.text import Text
@@ -30,6 +30,7 @@ class DenoisingView:
     decode: Callable[[list[int]], str]
     stop_ids: Collection[int]
     max_new_tokens: int
+    seconds: float = 0.0
     _last_two: dict[int, tuple[Response, Response]] = field(default_factory=dict)
 
     def update(self, responses: dict[int, Response]) -> None:
@@ -39,11 +40,18 @@ class DenoisingView:
             for index, response in responses.items()
         }
 
+    def settled(self, index: int) -> str:
+        """A response so far, up to its first mask."""
+        tokens = self._last_two.get(index, ([], []))[1][: self.max_new_tokens]
+        shown = takewhile(lambda token: token is not None and token not in self.stop_ids, tokens)
+        return self.decode([token for token in shown if token is not None])
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         active, height = sorted(self._last_two.items()), console.height - 2
         shown = active[: max(1, height // _LEAST_LINES)]
         for index, (before, now) in shown:
-            yield _heading(self.prompts[index])
+            if self.prompts:
+                yield _heading(self.prompts[index])
             lines = self._response(before, now).wrap(console, options.max_width)
             yield from list(lines)[-max(1, height // len(shown) - 2) :]
             yield Text()

@@ -9,7 +9,7 @@ from typing import Any
 from lit_difrl.errors import UserError
 from lit_difrl.policy import Drafter, Lora, Policy, PolicyConfig, load_policy
 from lit_difrl.policy.loading import require_matching_tensors
-from lit_difrl.runs import checkpoint_files
+from lit_difrl.runs import checkpoint_files, files
 from lit_difrl.runs.folder import find_checkpoint
 
 
@@ -30,6 +30,11 @@ def load_trained(source: str, starting_model: str | None = None) -> tuple[Policy
             "has moved, give it as --model."
         ) from error
     return restore_policy(policy, checkpoint, path), path
+
+
+def measured_scores(folder: Path) -> list[dict[str, Any]]:
+    """Those of a run's `best/` or `final/`. Any other model has none."""
+    return (files.BEST_JSON.read(folder) or files.FINAL_JSON.read(folder)).get("scores", [])
 
 
 def saved_config(checkpoint: dict[str, Any], path: Path) -> PolicyConfig:

@@ -21,7 +21,7 @@ from lit_difrl.sampling.config import MOST_DRAFT_ROWS, Decoding, EngineConfig
 from lit_difrl.sampling.fused import FusedModel, can_fuse, fingerprint
 from lit_difrl.sampling.runner import CapturedRunner, ModelRunner
 from lit_difrl.sampling.scheduler import Scheduler
-from lit_difrl.sampling.sequence import Request, Sequence, whole_blocks
+from lit_difrl.sampling.sequence import Request, Sequence
 from lit_difrl.types import Trajectory
 
 Observer = Callable[[dict[int, list[int | None]]], None]
@@ -79,15 +79,31 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._waiting or (self._scheduler and self._scheduler.active))
 
-    def fits(self, request: Request, decoding: Decoding) -> bool:
-        """Whether the prompt and its longest response fit in the model's context."""
-        tokens = len(request.prompt_ids) + replace(request, decoding=decoding).limit
+    @property
+    def sequences(self) -> list[Sequence]:
+        """The unfinished requests, with the blocks that each has finished."""
+        return [*(self._scheduler.active.values() if self._scheduler else ()), *self._waiting]
+
+    @property
+    def used_pages(self) -> int:
+        return self._scheduler.cache.pages - self._scheduler.cache.free if self._scheduler else 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def room(self, prompt_tokens: int, decoding: Decoding) -> int:
+        """The most tokens that the model's context leaves for a response."""
         size = decoding.block_size or self.policy.block_size
-        return whole_blocks(tokens, size) <= self.policy.context
+        return self.policy.context // size * size - prompt_tokens
+
+    def fits(self, request: Request, decoding: Decoding) -> bool:
+        longest = replace(request, decoding=decoding).limit
+        return longest <= self.room(len(request.prompt_ids), decoding)
 
     def add(self, request: Request) -> int:
         """Queue a request, or refuse it. Returns its id."""
-        self._check(request)
+        self.check(request)
         if not self.busy:
             self._follow_weights()
             self._shrink = 1
@@ -202,7 +218,8 @@ class Engine:
         if on_round:
             on_round(so_far)
 
-    def _check(self, request: Request) -> None:
+    def check(self, request: Request) -> None:
+        """Refuse what this model cannot answer. It changes nothing, so any thread may ask."""
         policy, decoding = self.policy, request.decoding
         decoding.check("decoding", policy.block_size)
         causal = (decoding.block_size or policy.block_size) == 1 and policy.shift
@@ -255,16 +272,13 @@ class Engine:
         token_bytes = 2 * model.num_hidden_layers * heads * size * self.policy.dtype.itemsize
         return int(self._cache_bytes / token_bytes / self.page_tokens)
 
-    def _sequences(self) -> list[Sequence]:
-        return [*(self._scheduler.active.values() if self._scheduler else ()), *self._waiting]
-
     def _slots(self, spare: int = 1) -> int:
-        return max(1, min(spare * len(self._sequences()), self.config.max_active) // self._shrink)
+        return max(1, min(spare * len(self.sequences), self.config.max_active) // self._shrink)
 
     def _needs(self, spare: int) -> tuple[int, int, int]:
         """The pages, the slots and one slot's pages that `spare` times today's requests need."""
         slots = self._slots(spare)
-        pages = sorted((-(-x.longest // self.page_tokens) for x in self._sequences()), reverse=True)
+        pages = sorted((-(-x.longest // self.page_tokens) for x in self.sequences), reverse=True)
         wanted = min(spare * sum(pages[:slots]) + slots, self._most_pages // self._shrink)
         return max(pages[0], wanted), slots, spare * pages[0]
 

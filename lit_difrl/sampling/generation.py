@@ -61,19 +61,29 @@ class Generator:
             raise UserError(
                 f"Unknown decoding setting {', '.join(unknown)}. Use any of {', '.join(known)}."
             )
-        requests = []
-        for index, prompt in enumerate([prompts] if isinstance(prompts, str) else prompts):
-            if not isinstance(row := prompt, Row):
-                turns = _turns(row, system)
-                row = Row(f"prompt {index + 1}", turns, chat_options=chat_options or {})
-            prompt_ids = encode_prompt(self.policy.tokenizer, row)
-            requests.append(Request(prompt_ids, draws.key(seed, index, "generate")))
+        requests = [
+            self.request(prompt, index, seed, system, chat_options)
+            for index, prompt in enumerate([prompts] if isinstance(prompts, str) else prompts)
+        ]
         with self._turn:
             try:
                 return self.engine.generate(requests, Decoding(**decoding), on_round)
             finally:
                 if self.engine.held_bytes > KEPT_CACHE_BYTES:
                     self.engine.release()
+
+    def request(
+        self,
+        prompt: Prompt | Row,
+        index: int = 0,
+        seed: int = 0,
+        system: str | None = None,
+        chat_options: dict[str, Any] | None = None,
+    ) -> Request:
+        """What `generate` asks of the engine for the prompt at `index`."""
+        if not isinstance(row := prompt, Row):
+            row = Row(f"prompt {index + 1}", _turns(row, system), chat_options=chat_options or {})
+        return Request(encode_prompt(self.policy.tokenizer, row), response_key(seed, index))
 
     def close(self) -> None:
         """Free the cache and the packed weights. A later call makes them again."""
@@ -82,6 +92,11 @@ class Generator:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Generator, (self.engine,)
+
+
+def response_key(seed: int, index: int) -> int:
+    """Shared by every way to use a model, so that a seed gives the same text in each."""
+    return draws.key(seed, index, "generate")
 
 
 def load(

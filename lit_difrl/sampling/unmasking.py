@@ -12,6 +12,7 @@ from torch import Tensor
 from lit_difrl.sampling.config import Decoding
 
 GROUP = 256
+TINY = 1e-30  # a smaller temperature or top_p would leave the range of fp32
 
 
 def _inverse_cdf(weights: Tensor, uniform: Tensor) -> Tensor:
@@ -54,7 +55,7 @@ def _filtered(probs: Tensor, top_k: int | None, top_p: float) -> Tensor:
     top = probs.topk(min(top_k or probs.shape[1], probs.shape[1])).values
     if top_p < 1:
         before = top.cumsum(-1) - top
-        top = top.masked_fill(before >= top_p * top.sum(-1, keepdim=True), torch.inf)
+        top = top.masked_fill(before >= max(top_p, TINY) * top.sum(-1, keepdim=True), torch.inf)
     return probs * (probs >= top.amin(-1, keepdim=True))
 
 
@@ -65,7 +66,7 @@ def draw(logits: Tensor, uniforms: Tensor, decoding: Decoding) -> tuple[Tensor, 
     from the plain softmax. The log-probability is NaN where the logits are not all finite.
     """
     plain = logits.softmax(-1)
-    temperature = decoding.temperature
+    temperature = decoding.temperature and max(decoding.temperature, TINY)
     tempered = plain if temperature in (0, 1) else (logits / temperature).softmax(-1)
     if temperature == 0:
         candidates = _argmax(logits)

@@ -32,7 +32,7 @@ class LightningBackend(Backend):
         super().__init__(trainer.strategy.root_device, dtype)
         self.trainer: Any = trainer
         self.strategy: Any = trainer.strategy
-        precision = self.strategy.precision_plugin
+        precision: Any = self.strategy.precision_plugin
         # Lightning would put the whole step under autocast: the sampler, the losses and backward.
         precision.forward_context = nullcontext
         # A batch holds rows and no tensors, and Lightning's cast refuses frozen dataclasses.

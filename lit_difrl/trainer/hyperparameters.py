@@ -53,8 +53,8 @@ def build(value: Any, argument: str) -> Any:
         return value
     if value.keys() != {"class_path", "init_args"}:
         return {name: build(item, argument) for name, item in value.items()}
-    known = [*_SETTINGS, *_subclasses(Configurable), *_subclasses(Optimizer)]
-    if (cls := {_path(cls): cls for cls in known}.get(value["class_path"])) is None:
+    known: list[Any] = [*_SETTINGS, *_subclasses(Configurable), *_subclasses(Optimizer)]
+    if (cls := next((x for x in reversed(known) if _path(x) == value["class_path"]), None)) is None:
         raise UserError(
             f"The checkpoint's {argument} needs a {value['class_path']}. If that is an objective, "
             f"a schedule or an optimizer, import it first. Otherwise pass {argument}=... yourself."

@@ -6,4 +6,4 @@ from lightning.pytorch import Trainer
 
 
 def set_root_dir(trainer: Trainer, folder: Path) -> None:
-    trainer._default_root_dir = str(folder)
+    trainer._default_root_dir = str(folder)  # type: ignore[attr-defined]

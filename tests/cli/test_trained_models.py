@@ -1,10 +1,15 @@
 """`validate` and `export` on what a run has saved."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
+import pytest
 import torch
 
+from tests.policy.stand_in_hub import serving
 from tests.runs import lit_difrl
 
 
@@ -36,6 +41,55 @@ def test_export_gives_the_runs_final_model_and_overwrites_nothing(finished, tmp_
 
     code, output = lit_difrl("export", checkpoint, tmp_path / "out")
     assert code == 2 and "already exists" in output
+
+
+def test_the_cards_give_the_measured_scores_and_export_keeps_them(finished, tmp_path):
+    for name in ("best", "final"):
+        (score,) = json.loads((finished.folder / name / f"{name}.json").read_text())["scores"]
+        card = (finished.folder / name / "README.md").read_text()
+        assert f"| `sums` | {score['accuracy']:.1%} |" in card and "block_size 4" in card
+        assert lit_difrl("export", finished.folder / name, tmp_path / name)[0] == 0
+        assert (tmp_path / name / "README.md").read_text() == card
+
+
+_PUSHES = """
+import sys
+from lit_difrl.cli import main
+source, root = sys.argv[1:]
+for i, push in enumerate(["me/new", "me/open", "me/open --public", "me/shown --public", "you/x"]):
+    try:
+        main(["export", source, f"{root}/{i}", "--push", *push.split()])
+    except SystemExit as exit:
+        print(push, "exits with", exit.code)
+"""
+
+
+def test_push_uploads_privately_unless_told_otherwise(finished, tmp_path):
+    stale = {"model-00001-of-00002.safetensors": b"", "NOTES.md": b"mine"}
+    with serving({"me/open": {"private": False, "files": stale}}) as hub:
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
+        environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_TOKEN": "made-up"}
+        command = [sys.executable, "-c", _PUSHES, finished.folder / "final", tmp_path]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert {name: repo["private"] for name, repo in hub.repos.items()} == {
+        "me/new": True,
+        "me/open": False,
+        "me/shown": False,
+    }, done.stderr
+    for name, folder, kept in (("me/new", "0", {}), ("me/open", "2", {"NOTES.md": b"mine"})):
+        paths = filter(lambda path: path.is_file(), (tmp_path / folder).rglob("*"))
+        written = {str(path.relative_to(tmp_path / folder)): path.read_bytes() for path in paths}
+        assert hub.repos[name]["files"] == written | kept
+        assert f"name = '{name}'".encode() in written["README.md"]
+    assert "me/open exits with 2" in done.stdout and "exists and is public" in done.stderr
+    assert "you/x exits with 2" in done.stdout and "Cannot push to you/x: " in done.stderr
+    assert f"Pushed to {hub.url}/me/new" in done.stdout and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("arguments", [["--push", "name"], ["--push", ""], ["--public"]])
+def test_a_push_that_cannot_work_is_refused_before_any_work(tmp_path, arguments):
+    code, output = lit_difrl("export", "never-read", tmp_path / "out", *arguments)
+    assert code == 2 and "--push" in output
 
 
 def test_export_writes_sdars_layout_from_a_run_or_a_model(finished, tmp_path):

@@ -16,7 +16,7 @@ from tests.tiny import FAMILIES, tiny_model
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -37,11 +37,15 @@ def test_a_saved_folder_loads_here_and_with_transformers_alone(tmp_path, family)
     card = ModelCard.load(folder / "README.md")
     assert "needs block-diffusion decoding" in card.text and "block-diffusion" in card.data.tags
     assert str(tmp_path).encode() not in b"".join(contents(folder).values())
-    assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
+    assert len({path.stat().st_mode for path in folder.rglob("*.*")}) == 1
 
 
 def test_shifted_blocks_of_one_are_still_autoregressive(tmp_path):
-    save_policy(load(tiny_model(tmp_path / "a"), block_size=1, shift=True), tmp_path / "b")
+    save_policy(load(tiny_model(tmp_path / "a")), tmp_path / "diffusion")
+    save_policy(load(tmp_path / "diffusion", block_size=1, shift=True), tmp_path / "b")
+    assert not (tmp_path / "b/custom_generate").exists()
+    plain = AutoModelForCausalLM.from_pretrained(tmp_path / "b")
+    assert plain.generate(torch.tensor([[5]]), max_new_tokens=1).shape == (1, 2)
     assert inspect_model(str(tmp_path / "b")).autoregressive
     assert "Warning" not in (tmp_path / "b/README.md").read_text()
 
@@ -109,14 +113,16 @@ def test_what_it_did_not_save_is_never_replaced(tmp_path):
 
 
 def test_the_sdar_layout_has_what_its_engines_read(tmp_path):
-    policy, folder = load(tiny_model(tmp_path / "a"), block_size=8), tmp_path / "sdar"
-    save_policy(policy, folder, format="sdar")
+    source = tiny_model(tmp_path / "a", rope_theta=1e6)
+    policy, folder = load(source, block_size=8), tmp_path / "sdar"
+    with pytest.warns(match="mask token at 151669"), pytest.warns(match="--dllm-block-length 8"):
+        save_policy(policy, folder, format="sdar")
     config = json.loads((folder / "config.json").read_text())
     expected = {
         "model_type": "sdar",
         "architectures": ["SDARForCausalLM"],
         "torch_dtype": "bfloat16",
-        "rope_theta": 10000.0,
+        "rope_theta": 1e6,
         "rope_scaling": None,
         "block_size": 8,
         "fuse_cross_entropy": False,
@@ -124,9 +130,24 @@ def test_the_sdar_layout_has_what_its_engines_read(tmp_path):
     }
     assert {key: config[key] for key in expected} == expected
     module, name = config["auto_map"]["AutoConfig"].split(".")
-    assert runpy.run_path(folder / f"{module}.py")[name].from_pretrained(folder).head_dim == 16
+    read = runpy.run_path(folder / f"{module}.py")[name].from_pretrained(folder)
+    assert (read.head_dim, read.rope_theta, read.rope_scaling) == (16, 1e6, None)
+    assert read.rope_parameters["rope_theta"] == 1e6
     assert "lm_head.weight" in load_file(folder / "model.safetensors")
     assert torch.equal(logits(load(folder)), logits(policy.bfloat16().float()))
+
+
+@pytest.mark.filterwarnings("error:.*(SGLang|engines)")
+def test_sdars_own_mask_and_block_size_need_no_warning(tmp_path):
+    source = tiny_model(tmp_path / "a", vocab_size=151680, hidden_size=8)
+    tokenizer = AutoTokenizer.from_pretrained(source)
+    backend = json.loads(tokenizer.backend_tokenizer.to_str())
+    backend["model"]["vocab"] |= {
+        token["content"]: token["id"] for token in backend["added_tokens"]
+    }
+    backend["model"]["vocab"] |= {f"filler{i}": i for i in range(len(tokenizer), 151669)}
+    (source / "tokenizer.json").write_text(json.dumps(backend))
+    save_policy(load(source), tmp_path / "b", format="sdar")
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def test_fit_shows_its_progress_live_and_leaves_only_what_is_worth_keeping(tmp_p
     run = Run(tmp_path, {"trainer.callbacks": hold, "trainer.max_steps": 2})
     with terminal():
         main(["fit", "--config", str(run.config)])
-    frame = r"updating .* step 1/2  \w+, \w+ left *\r\nepoch 0.40   loss \S+ .* tokens/s"
+    frame = r"updating .* step 1/2  [\d:]+, [\d:]+ left *\r\nepoch 0.40   loss \S+ .* tokens/s"
     assert re.search(frame, ever_shown()) and cursor_is_visible()
     lines = left_on_screen().split("\n")
     assert "A warning in mid-step." in lines and "epoch 0." not in left_on_screen()
