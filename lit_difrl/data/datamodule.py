@@ -114,7 +114,8 @@ class DataModule(LightningDataModule):
 
     def predict_dataloader(self) -> DataLoader[Any]:
         rows: Any = [row for eval_set in self.eval_sets for row in eval_set.rows]
-        return DataLoader(rows, self.prompts_per_step, collate_fn=list)
+        # By name, since Lightning builds the loader again and passes batch_size itself.
+        return DataLoader(rows, batch_size=self.prompts_per_step, collate_fn=list)
 
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         return batch

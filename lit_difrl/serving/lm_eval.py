@@ -196,7 +196,8 @@ class LitDifrlLM(TemplateLM):
         requests: list[tuple[tuple[str, str], list[int], list[int]]],
         disable_tqdm: bool = False,
     ) -> list[tuple[float, bool]]:
-        window, pairs, results = self._scored_window, [], []
+        window, pairs = self._scored_window, []
+        results: list[tuple[float, bool]] = []
         for texts, context, continuation in requests:
             if not (context and 0 < len(continuation) < window):
                 raise UserError(

@@ -205,7 +205,7 @@ def test_a_response_may_fill_the_context_exactly(policy):
         (Request([1] * 2040), {"max_new_tokens": 9}, "context of 2048"),
         (Request([1]), {"steps_per_block": 5}, "between 1 and the block size"),
         (Request([1]), {"temperature": -1, "top_p": 0}, "temperature.*top_p"),
-        (Request([1]), {"stop": "end"}, "list of strings"),
+        (Request([1]), {"stop": "end"}, "stop must be a list of str, not 'end'"),
         (Request([1]), {"unmasking": "best"}, "unmasking is one of"),
     ],
 )
