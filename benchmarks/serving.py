@@ -21,6 +21,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import aiohttp
@@ -48,6 +49,8 @@ def server(model: str) -> Iterator[str]:
                 print(line, end="", file=sys.stderr)
             else:
                 sys.exit("The server did not start.")
+            # A full pipe would stop the server at its next log line.
+            Thread(target=sys.stderr.writelines, args=[process.stdout], daemon=True).start()
             yield address[1]
         finally:
             process.terminate()
@@ -91,12 +94,13 @@ def throughput(name: str, count: int, tokens: int, repeats: int) -> None:
 
 
 def metrics_when_idle(url: str) -> dict[str, float]:
-    while True:
+    for _ in range(60):
         time.sleep(0.5)  # for the last dropped connections to be noticed
         families = text_string_to_metric_families(httpx.get(f"{url}/metrics").text)
         found = {s.name.removeprefix("lit_difrl_"): s.value for f in families for s in f.samples}
         if not found["running_responses"]:
             return found
+    sys.exit("The server still decodes, though every client has left.")
 
 
 def soak(count: int = 2000, part: int = 200) -> None:
@@ -121,9 +125,9 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_argument("work", choices=["throughput", "soak"])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--requests", type=measure.positive, default=96)
+    parser.add_argument("--requests", type=measure.positive, default=64, help="At most 64.")
     parser.add_argument("--tokens", type=measure.positive, default=64)
-    parser.add_argument("--repeats", type=measure.positive, default=3)
+    parser.add_argument("--repeats", type=measure.positive, default=9)
     args = parser.parse_args(argv)
     if args.work == "soak":
         soak()
