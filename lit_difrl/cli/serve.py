@@ -8,6 +8,7 @@ import os
 import signal
 import socket
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 from lit_difrl.cli import model_options
 from lit_difrl.cli.messages import plain_messages
@@ -42,14 +43,19 @@ def main(argv: list[str]) -> None:
     except ModuleNotFoundError as error:
         raise UserError(f"serve needs {error.name}: pip install 'lit-difrl[serve]'") from None
 
-    with plain_messages(), _listen(args.host, args.port) as listener:
+    # One thread loads and decodes. A second would bring its own OpenMP pool, and OpenMP's workers
+    # sleep at every barrier once they outnumber the cores.
+    thread = ThreadPoolExecutor(1, "engine")
+    with plain_messages(), _listen(args.host, args.port) as listener, thread:
         host, port = listener.getsockname()[:2]
         if key is None and not ipaddress.ip_address(host).is_loopback:
             message = "Anyone who can reach port %d can use this model. Set --api_key or %s."
             log.warning(message, port, KEY_VARIABLE)
-        model, name = model_options.load_model(args, engine), args.name or args.model
-        model_options.warm_up(model, decoding)
-        app = build_app(model, name, decoding, limits, key and key.strip())
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # or Ctrl-C would wait for a long download
+        model = thread.submit(model_options.load_model, args, engine).result()
+        thread.submit(model_options.warm_up, model, decoding).result()
+        name = args.name or args.model
+        app = build_app(model, thread, name, decoding, limits, key and key.strip())
         # uvicorn lets running requests finish, and then raises the signal again.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         log.info("Serving %s at http://%s:%d/v1", name, f"[{host}]" if ":" in host else host, port)

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import Executor
 from contextlib import ExitStack, asynccontextmanager
 from typing import Annotated, Any
 
@@ -35,7 +36,12 @@ Cleanup = Annotated[ExitStack, Depends(_until_sent)]
 
 
 def build_app(
-    model: Generator, name: str, defaults: Decoding, limits: Limits, api_key: str | None
+    model: Generator,
+    thread: Executor,
+    name: str,
+    defaults: Decoding,
+    limits: Limits,
+    api_key: str | None,
 ) -> ASGIApp:
     batcher = Batcher(model.engine, limits.queue)
     builder = RequestBuilder(model, name, defaults, limits, batcher.capacity)
@@ -44,7 +50,7 @@ def build_app(
 
     @asynccontextmanager
     async def decoding(_: FastAPI) -> AsyncIterator[None]:
-        task = asyncio.create_task(batcher.run())
+        task = asyncio.create_task(batcher.run(thread))
         yield
         task.cancel()
 

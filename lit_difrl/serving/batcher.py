@@ -6,7 +6,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ from lit_difrl.serving.text import Piece, TextStream
 from lit_difrl.types import Trajectory
 
 log = logging.getLogger(__name__)
+
+_TURNS_TO_SEND = 3
 
 
 class Delta(NamedTuple):
@@ -81,24 +83,24 @@ class Batcher:
         self._leaving.add(job)
         self._wanted.set()
 
-    async def run(self) -> None:
-        with ThreadPoolExecutor(1, "engine") as thread:
-            while await self._wanted.wait():
-                try:
-                    self._admit()
-                    step = asyncio.get_running_loop().run_in_executor(thread, self.engine.step)
-                    self._deliver(await step)
-                except Exception as error:  # the server outlives the requests of a failed round
-                    log.exception(
-                        "A round failed, and so did its %d responses.", len(self._choices)
-                    )
-                    cause = str(error) if isinstance(error, UserError) else "see the server's log"
-                    for job in {choice.job for choice in self._choices.values()}:
-                        job.events.put_nowait(ApiError(500, f"Decoding failed: {cause}"))
-                        self._leaving.add(job)
-                self.metrics.observe_engine(self.engine)
-                if not (self._choices or self._arriving or self._leaving):
-                    self._wanted.clear()
+    async def run(self, thread: Executor) -> None:
+        while await self._wanted.wait():
+            try:
+                self._admit()
+                step = asyncio.get_running_loop().run_in_executor(thread, self.engine.step)
+                self._deliver(await step)
+            except Exception as error:  # the server outlives the requests of a failed round
+                log.exception("A round failed, and so did its %d responses.", len(self._choices))
+                cause = str(error) if isinstance(error, UserError) else "see the server's log"
+                for job in {choice.job for choice in self._choices.values()}:
+                    job.events.put_nowait(ApiError(500, f"Decoding failed: {cause}"))
+                    self._leaving.add(job)
+            self.metrics.observe_engine(self.engine)
+            # Send the text first: during a round, that would fight the engine for the GIL.
+            for _ in range(_TURNS_TO_SEND):
+                await asyncio.sleep(0)
+            if not (self._choices or self._arriving or self._leaving):
+                self._wanted.clear()
 
     def _admit(self) -> None:
         tokenizer = self.engine.policy.tokenizer

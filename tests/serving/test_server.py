@@ -254,14 +254,15 @@ def test_a_full_queue_refuses_at_once_and_a_client_that_leaves_frees_its_place(e
         assert "Traceback" not in server.job.output
 
 
-def test_sigterm_lets_running_requests_finish(endless):
+@pytest.mark.parametrize("stop, code", [(signal.SIGTERM, 0), (signal.SIGINT, -signal.SIGINT)])
+def test_a_signal_lets_running_requests_finish(endless, stop, code):
     with serving(endless, environment={"LIT_DIFRL_API_KEY": KEY}) as server:
         assert server.http.get("/metrics", headers={"Authorization": "x"}).status_code == 401
         chunks = iter(server.chat("Hi", stream=True, temperature=0, max_tokens=1000))
         next(chunks)
-        server.job.signal(signal.SIGTERM)
+        server.job.signal(stop)
         assert len(text_of(chunks)) == 1000
-        assert server.job.wait() == 0
+        assert server.job.wait() == code and "Traceback" not in server.job.output
 
 
 def test_a_failed_round_is_a_500_and_the_server_goes_on(tmp_path):
