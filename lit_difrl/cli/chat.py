@@ -44,6 +44,8 @@ def main(argv: list[str]) -> None:
                     chat.turns.clear()
                 elif text.strip():
                     chat.answer(text)
+            except UnicodeDecodeError as error:
+                raise UserError(f"The input is not text in this locale: {error}") from None
             except (UserError, KeyboardInterrupt) as error:
                 if not at_keyboard:  # later turns of a script would lose their meaning
                     raise
@@ -96,8 +98,10 @@ class _Chat:
 
 def _read_turn(prompt: str) -> str:
     lines = [input(prompt)]
-    while lines[-1].endswith("\\"):
-        lines[-1:] = [lines[-1][:-1], input(" " * len(prompt))]
+    with suppress(EOFError):
+        while lines[-1].endswith("\\"):
+            lines[-1] = lines[-1][:-1]
+            lines.append(input(" " * len(prompt)))
     return "\n".join(lines)
 
 

@@ -36,6 +36,12 @@ def model_parser(
         action="append",
         help="A string that ends a response. Repeat the option, or give a JSON list.",
     )
+    add(
+        "--chat_options",
+        type=dict[str, Any],
+        default={},
+        help="Variables of the chat template, such as '{enable_thinking: false}'.",
+    )
     parser.add_class_arguments(Decoding, skip={"stop"})
     parser.set_defaults(max_new_tokens=max_new_tokens)
     return parser
@@ -45,12 +51,6 @@ def add_prompt_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--seed", type=int, default=0, help="The same seed gives the same responses.")
     add("--system", help="A system turn. An empty one drops the chat template's default.")
-    add(
-        "--chat_options",
-        type=dict[str, Any],
-        default={},
-        help="Variables of the chat template, such as '{enable_thinking: false}'.",
-    )
 
 
 def decoding_of(args: Namespace, command: str) -> Decoding:

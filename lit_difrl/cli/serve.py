@@ -55,7 +55,9 @@ def main(argv: list[str]) -> None:
         model = thread.submit(model_options.load_model, args, engine).result()
         thread.submit(model_options.warm_up, model, decoding).result()
         name = args.name or args.model
-        app = build_app(model, thread, name, decoding, limits, key and key.strip())
+        app = build_app(
+            model, thread, name, decoding, args.chat_options, limits, key and key.strip()
+        )
         # uvicorn lets running requests finish, and then raises the signal again.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         log.info("Serving %s at http://%s:%d/v1", name, f"[{host}]" if ":" in host else host, port)

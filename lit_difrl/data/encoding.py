@@ -25,7 +25,7 @@ def encode_prompt(tokenizer: Any, row: Row) -> list[int]:
         )
     _check_options(tokenizer, row.chat_options)
     try:
-        if row.messages[0] == {"role": "system", "content": ""}:
+        if row.messages[0] == {"role": "system", "content": ""} and row.messages[1:]:
             text = _without_system_turn(tokenizer, row)
         else:
             text = _render(tokenizer, row, row.messages)

@@ -80,7 +80,7 @@ _FIGURES = {
 
 def model_card(policy: Policy, format: str, scores: Scores, name: str) -> str:
     """`name` is what its code calls the model: a Hub id, or `.` for the folder itself."""
-    origin = _origin(policy.source)
+    origin = _origin(policy.source, exactly=policy.drafter is not None)
     source = origin.get("base_model") or origin["source_folder"]
     licence = origin.get("license_name") or origin.get("license")
     terms = f"whose licence is {_code(licence)}" if licence else "whose licence was not found"
@@ -128,12 +128,15 @@ def is_diffusion(policy: Policy) -> bool:
     return policy.block_size > 1 or not policy.shift
 
 
-def _origin(source: str) -> dict[str, str]:
-    """The source's name and licence, as a card's metadata. A folder's path is left out."""
+def _origin(source: str, exactly: bool) -> dict[str, str]:
+    """The source's name and licence, as a card's metadata. A folder's path is left out.
+
+    A step on the way, such as best/, is skipped unless the model needs `exactly` those weights.
+    """
     on_hub = not Path(source).exists() and source.count("/") == 1
     card = _hub_metadata(source) if on_hub else _metadata(Path(source, "README.md"))
     origin = {"base_model": source} if on_hub else {"source_folder": Path(source).resolve().name}
-    if not on_hub and "lit-difrl" in str(card.get("tags")):  # a step on the way, such as best/
+    if not (on_hub or exactly) and "lit-difrl" in str(card.get("tags")):
         origin = {k: str(card[k]) for k in ("base_model", "source_folder") if k in card} or origin
         if "base_model" in origin and "license" not in card:
             card = _hub_metadata(origin["base_model"])

@@ -129,9 +129,9 @@ def _denoise(
         bias = torch.zeros_like(unseen, dtype=model.dtype)
         logits = model(
             tokens[:, queries[:, 0]],
-            attention_mask=bias.masked_fill(unseen, torch.finfo(model.dtype).min)[:, None],
-            position_ids=(queries.T - pads).clamp(min=0),
-            past_key_values=cache,
+            bias.masked_fill(unseen, torch.finfo(model.dtype).min)[:, None],
+            (queries.T - pads).clamp(min=0),
+            cache,  # by position, since its name differs between versions of transformers
             use_cache=True,
             logits_to_keep=size + 1,
         ).logits.float()

@@ -53,7 +53,10 @@ def _config_in_folder(folder: Path) -> Path:
     elif folder.suffix == ".ckpt" or folder.parent.name == "checkpoints":
         fix = f"Turn a training checkpoint into one with `lit-difrl export {folder} FOLDER`."
     elif (folder / "adapter_config.json").is_file():
-        fix = "It holds only an adapter: merge that into its base model first."
+        fix = (
+            "It holds only an adapter: merge that into its base model first. If it is an exported "
+            "drafter, use the folder that it was exported from."
+        )
     else:
         fix = "Give a folder with config.json, the weights and the tokenizer, or a Hub id."
     raise UserError(f"{folder} is not a model folder: there is no config.json in it. {fix}")

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lit_difrl.errors import UserError
 from lit_difrl.policy import Drafter, Lora, Policy, PolicyConfig, load_policy
+from lit_difrl.policy.inspection import inspect_model
 from lit_difrl.policy.loading import require_matching_tensors
 from lit_difrl.runs import checkpoint_files, files
 from lit_difrl.runs.folder import find_checkpoint
+
+log = logging.getLogger(__name__)
 
 
 def load_trained(source: str, starting_model: str | None = None) -> tuple[Policy, Path]:
     """The policy of a checkpoint, a run or a model folder, and the path that it came from."""
     if ((folder := Path(source).expanduser()) / "config.json").is_file():
-        return load_policy(PolicyConfig(str(folder))), folder
+        if starting_model:
+            log.warning("--model is ignored: a model folder's config.json names all that it needs.")
+        grid = (1, True) if inspect_model(str(folder)).autoregressive else (None, None)
+        return load_policy(PolicyConfig(str(folder), *grid)), folder
     path = find_checkpoint(source, Path() if source == "last" else None)
     checkpoint = checkpoint_files.read(path, lazily=True)
     config = replace(saved_config(checkpoint, path), gradient_checkpointing=False)

@@ -117,7 +117,7 @@ class Engine:
         if sequence.longest > self._most_pages * self.page_tokens:
             raise UserError(
                 f"the KV cache's {self._cache_bytes / 2**30:.3g} GB cannot hold one sequence of "
-                f"{sequence.longest} tokens. Raise model.engine.cache_gb or lower max_new_tokens"
+                f"{sequence.longest} tokens. Raise engine.cache_gb or lower max_new_tokens"
             )
         self._waiting.append(sequence)
         self._has_grown = True
@@ -194,7 +194,7 @@ class Engine:
             if slots == 1:
                 raise UserError(
                     "out of memory while sampling one sequence at a time. "
-                    "Lower max_new_tokens or model.engine.cache_gb"
+                    "Lower max_new_tokens or engine.cache_gb"
                 ) from error
         self._shrink *= 2
         warnings.warn(f"out of memory; sampling {self._slots()} sequences at a time", stacklevel=2)

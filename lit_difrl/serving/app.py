@@ -40,11 +40,12 @@ def build_app(
     thread: Executor,
     name: str,
     defaults: Decoding,
+    chat_options: dict[str, Any],
     limits: Limits,
     api_key: str | None,
 ) -> ASGIApp:
     batcher = Batcher(model.engine, limits.queue)
-    builder = RequestBuilder(model, name, defaults, limits, batcher.capacity)
+    builder = RequestBuilder(model, name, defaults, chat_options, limits, batcher.capacity)
     described = {"id": name, "object": "model", "created": int(time.time())}
     described |= {"owned_by": "lit-difrl", "max_model_len": model.policy.context}
 
@@ -59,13 +60,14 @@ def build_app(
         batcher.metrics.errors.labels(error.status).inc()
         return JSONResponse(error.body(), error.status, _HEADERS.get(error.status))
 
-    kinds = ApiError, UserError, HTTPException, ClientDisconnect, Exception
+    kinds = ApiError, UserError, HTTPException, ClientDisconnect, TimeoutError, Exception
     app = FastAPI(
         lifespan=decoding, openapi_url=None, exception_handlers=dict.fromkeys(kinds, refuse)
     )
 
     async def complete(http: Request, kind: type[ChatBody | TextBody], cleanup: ExitStack) -> Any:
-        body = kind.read(await _content(http, limits.body_bytes))
+        async with asyncio.timeout(limits.body_seconds):  # or a stalled client holds up SIGTERM
+            body = kind.read(await _content(http, limits.body_bytes))
         job = batcher.submit(await asyncio.to_thread(builder.build, body))
         cleanup.callback(batcher.close, job)
         await asyncio.shield(job.admitted)
@@ -148,6 +150,8 @@ def _as_api_error(cause: Exception) -> ApiError:
             return ApiError(400, str(cause))
         case HTTPException():
             return ApiError(cause.status_code, f"{cause.detail}. The API is under /v1.")
+        case TimeoutError():
+            return ApiError(408, "The body took too long to arrive.")
         case ClientDisconnect():
             return ApiError(499, "The client left.")
     return ApiError(500, "The server failed. Its log has the cause.")

@@ -38,10 +38,13 @@ def with_own_vocabulary(policy: Policy, revision: str | None) -> Policy:
     Loading may have taken one for the mask token. Its weights are put back in `policy` too, which
     never samples it.
     """
-    if not (policy.autoregressive and is_causal(policy)) or policy.drafter:
+    if not (policy.autoregressive and is_causal(policy)):
         return policy
-    rows = inspect_model(policy.source, revision).config.vocab_size
-    if policy.mask_id < rows:
+    config = (
+        policy.model.config if policy.drafter else inspect_model(policy.source, revision).config
+    )
+    rows = config.vocab_size
+    if policy.mask_id < rows and not policy.drafter:  # which leaves its model's weights alone
         with quiet():
             source = AutoModelForCausalLM.from_pretrained(
                 policy.source, revision=revision, dtype=policy.dtype, trust_remote_code=False

@@ -8,8 +8,6 @@ from typing import Any
 from lit_difrl.errors import require
 
 MOST_STOPS, LONGEST_STOP = 16, 256
-WIDEST_BLOCK = 64
-"""That a request may choose, unless the model's own is wider."""
 
 
 @dataclass
@@ -18,6 +16,8 @@ class Limits:
 
     body_bytes: int = 2**20
     """The largest body of a request."""
+    body_seconds: float = 30.0
+    """How long a body may take to arrive."""
     prompt_tokens: int | None = None
     """The longest prompt. null: what the model's context leaves beside the response."""
     n: int = 32
@@ -33,6 +33,7 @@ class Limits:
                 self.prompt_tokens is None or self.prompt_tokens >= 1,
                 "prompt_tokens must be above 0",
             ),
+            (self.body_seconds > 0, "body_seconds must be above 0"),
             (self.queue >= 0, "queue must not be negative"),
         )
 

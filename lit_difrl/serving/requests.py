@@ -12,7 +12,7 @@ from lit_difrl.errors import UserError
 from lit_difrl.sampling import Decoding, Request
 from lit_difrl.sampling.generation import Generator, response_key
 from lit_difrl.serving.bodies import Body, ChatBody, TextBody
-from lit_difrl.serving.limits import WIDEST_BLOCK, ApiError, Limits
+from lit_difrl.serving.limits import ApiError, Limits
 
 TEXT_TOKENS = 16
 """OpenAI's default for `/v1/completions`."""
@@ -23,6 +23,7 @@ class RequestBuilder:
     model: Generator
     name: str
     defaults: Decoding
+    chat_options: dict[str, Any]
     limits: Limits
     capacity: int
 
@@ -50,10 +51,12 @@ class RequestBuilder:
         usual = self.defaults.max_new_tokens
         usual = usual if isinstance(body, ChatBody) else min(usual, TEXT_TOKENS)
         given["max_new_tokens"] = body.token_limit or usual
-        decoding, policy = replace(self.defaults, **given), self.model.policy
-        if (body.block_size or 1) > (widest := max(WIDEST_BLOCK, policy.block_size)):
-            raise ApiError(400, f"block_size must be at most {widest}.", "block_size")
-        decoding.check("Cannot decode", policy.block_size)
+        size = self.defaults.block_size or self.model.policy.block_size
+        if body.block_size not in (None, size):  # it could not join the batch, and would stall it
+            message = f"This server's block_size is {size}. Start another with --block_size."
+            raise ApiError(400, message, "block_size")
+        decoding = replace(self.defaults, **given)
+        decoding.check("Cannot decode", size)
         return decoding
 
     def _within_context(self, tokens: int, decoding: Decoding, asked: int | None) -> Decoding:
@@ -87,7 +90,7 @@ class RequestBuilder:
             raise ApiError(400, message, "chat_template_kwargs", "unsupported_parameter")
         turns = [message.turn() for message in body.messages]
         try:
-            return [self.model.request(turns, chat_options=options).prompt_ids]
+            return [self.model.request(turns, chat_options=self.chat_options | options).prompt_ids]
         except TypeError as error:
             raise UserError(f"The chat template refuses these options: {error}") from None
 

@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 
+from lit_difrl import load
 from tests.policy.stand_in_hub import serving
 from tests.runs import lit_difrl
 
@@ -56,7 +57,8 @@ _PUSHES = """
 import sys
 from lit_difrl.cli import main
 source, root = sys.argv[1:]
-for i, push in enumerate(["me/new", "me/open", "me/open --public", "me/shown --public", "you/x"]):
+pushes = ["me/new", "me/open", "me/open --public", "me/shown --public", "you/x", "me/drafter"]
+for i, push in enumerate(pushes):
     try:
         main(["export", source, f"{root}/{i}", "--push", *push.split()])
     except SystemExit as exit:
@@ -66,13 +68,15 @@ for i, push in enumerate(["me/new", "me/open", "me/open --public", "me/shown --p
 
 def test_push_uploads_privately_unless_told_otherwise(finished, tmp_path):
     stale = {"model-00001-of-00002.safetensors": b"", "NOTES.md": b"mine"}
-    with serving({"me/open": {"private": False, "files": stale}}) as hub:
+    drafter = {"private": True, "files": {"drafter.safetensors": b""}}
+    with serving({"me/open": {"private": False, "files": stale}, "me/drafter": drafter}) as hub:
         environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
         environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_TOKEN": "made-up"}
         command = [sys.executable, "-c", _PUSHES, finished.folder / "final", tmp_path]
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert {name: repo["private"] for name, repo in hub.repos.items()} == {
         "me/new": True,
+        "me/drafter": True,
         "me/open": False,
         "me/shown": False,
     }, done.stderr
@@ -83,6 +87,9 @@ def test_push_uploads_privately_unless_told_otherwise(finished, tmp_path):
         assert f"name = '{name}'".encode() in written["README.md"]
     assert "me/open exits with 2" in done.stdout and "exists and is public" in done.stderr
     assert "you/x exits with 2" in done.stdout and "Cannot push to you/x: " in done.stderr
+    assert f"`hf upload you/x {tmp_path}/4 --private`" in done.stderr
+    assert hub.repos["me/drafter"]["files"].keys() == {"drafter.safetensors"}
+    assert "me/drafter exits with 2" in done.stdout and "another kind (drafter)" in done.stderr
     assert f"Pushed to {hub.url}/me/new" in done.stdout and "Traceback" not in done.stderr
 
 
@@ -98,6 +105,16 @@ def test_export_writes_sdars_layout_from_a_run_or_a_model(finished, tmp_path):
         assert json.loads((tmp_path / name / "config.json").read_text())["model_type"] == "sdar"
         weights = finished.weights(tmp_path / name)
         assert all(weights[n].equal(w.bfloat16()) for n, w in finished.weights().items())
+
+
+def test_an_autoregressive_folder_stays_one(finished, tmp_path):
+    code, output = lit_difrl("export", finished.model, tmp_path / "out", "--model", "other")
+    assert code == 0 and "--model is ignored" in output
+    source, exported = (
+        load(folder).generate("Hi", temperature=0, max_new_tokens=12)[0].token_ids
+        for folder in (finished.model, tmp_path / "out")
+    )
+    assert exported == source
 
 
 def test_export_finds_a_moved_starting_model_by_an_option(finished, tmp_path):

@@ -4,7 +4,7 @@ from markdown_it import MarkdownIt
 
 from lit_difrl.policy import save_policy
 from tests.policy.helpers import load
-from tests.tiny import tiny_model
+from tests.tiny import tiny_drafter, tiny_model
 
 
 def card_of(source, folder, **settings):
@@ -24,6 +24,9 @@ def test_the_source_and_its_licence_outlast_later_saves(tmp_path, monkeypatch):
         card = card_of(source, tmp_path / folder)
         assert (card.data.base_model, card.data.license) == ("someone/licensed", "mit")
         assert "`someone/licensed`, whose licence is `mit`" in card.text
+    save_policy(load("someone/licensed", block_size=1, shift=True), tmp_path / "tuned")
+    drafter = ModelCard.load(tiny_drafter(tmp_path / "d", tmp_path / "tuned") / "README.md")
+    assert drafter.data.base_model is None and "`tuned`, whose licence is `mit`" in drafter.text
     cloned = card_of(snapshot, tmp_path / "c")
     assert (cloned.data.base_model, cloned.data.license) == (None, "mit")
 

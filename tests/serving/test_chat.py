@@ -45,6 +45,14 @@ def test_each_answer_is_that_of_generate_for_the_chat_so_far(models, monkeypatch
     assert shown == list(map(printable, answers)) and not rest
 
 
+def test_a_pipe_that_ends_badly_loses_no_turn(models, monkeypatch):
+    code, output = piped(monkeypatch, "Hi\\", models["plain"], "--max_new_tokens", 2)
+    assert code == 0 and output.count("tokens/s") == 1
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"\xff\n"), "utf-8"))
+    code, output = command("chat", models["plain"])
+    assert code == 2 and "not text in this locale" in output
+
+
 def test_a_full_context_forgets_the_oldest_turns(tmp_path, monkeypatch):
     model = tiny_model(tmp_path, max_position_embeddings=128)
     code, output = piped(monkeypatch, f"{'a' * 40}\n{'b' * 40}\n{'c' * 200}\n", model)

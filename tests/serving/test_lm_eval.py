@@ -152,6 +152,16 @@ def test_an_autoregressive_model_equals_the_hf_model(models, name):
     assert rest == expected_rest and rest[0][-1]
 
 
+def test_a_drafter_scores_as_a_source_that_has_a_mask_token(models, tmp_path):
+    save_policy(load_policy(PolicyConfig(str(models["qwen3"]), 1, True)), tmp_path / "saved")
+    tiny_drafter(tmp_path / "drafted", tmp_path / "saved")
+    saved, drafted = (
+        [score for score, _ in LitDifrlLM(tmp_path / name).loglikelihood(requests(*PAIRS))]
+        for name in ("saved", "drafted")
+    )
+    assert drafted == pytest.approx(saved, rel=2e-6, abs=2e-5)
+
+
 def enumerated_bound(folder, policy, context, continuation):
     """Each block's log-likelihood, averaged over every order of revealing its tokens."""
     model = AutoModelForCausalLM.from_pretrained(folder)

@@ -65,7 +65,7 @@ def test_32_clients_with_their_own_settings_get_the_text_of_generate(models, kin
     extras = [{}, {"top_k": 20}, {"top_p": 0.8}]
     if kind == "diffusion":
         extras += [{"unmasking": "static", "steps_per_block": 2}, {"threshold": 0.05}]
-        extras += [{"block_size": 8}]
+        extras += [{"block_size": 4}]
     else:
         extras += [{"draft": "lookup", "draft_rows": 4}]
     cases = [
@@ -169,8 +169,8 @@ def test_settings_beyond_fp32_are_greedy_and_fail_no_batch(server, fields):
         ({"n": 10**30}, 400, "may have 4"),
         ({"stop": [""]}, 400, "stop"),
         ({"stop": ["a"] * 17}, 400, "stop: List should have at most 16"),
-        ({"block_size": 65}, 400, "at most 64"),
-        ({"block_size": 0}, 400, "block_size must be at least 1"),
+        ({"block_size": 8}, 400, "This server's block_size is 4"),
+        ({"block_size": 0}, 400, "This server's block_size is 4"),
         ({"draft": "lookup"}, 400, "decoded by block diffusion"),
         ({"messages": []}, 400, "messages"),
         ({"messages": [{"role": "tool", "content": "1"}]}, 400, "messages.0.role"),
@@ -263,6 +263,21 @@ def test_a_signal_lets_running_requests_finish(endless, stop, code):
         server.job.signal(stop)
         assert len(text_of(chunks)) == 1000
         assert server.job.wait() == code and "Traceback" not in server.job.output
+
+
+def test_a_stalled_body_is_refused_and_chat_options_are_defaults(endless):
+    options = "--limits.body_seconds", 1, "--chat_options", "{greeting: Hey}"
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: here\r\nContent-Type: application/json\r\n"
+    with serving(endless, *options) as server:
+        with socket.create_connection(("127.0.0.1", server.port), timeout=120) as client:
+            client.sendall(f"{head}Content-Length: 50\r\n\r\n{{".encode())
+            assert client.recv(100).startswith(b"HTTP/1.1 408")
+        default, own = (
+            server.chat("Hi", max_tokens=1, extra_body={"chat_template_kwargs": options}).usage
+            for options in ({}, {"greeting": ""})
+        )
+        assert default.prompt_tokens == own.prompt_tokens + 3
+        assert server.chat([{"role": "system", "content": ""}], max_tokens=1).usage.prompt_tokens
 
 
 def test_a_failed_round_is_a_500_and_the_server_goes_on(tmp_path):
