@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -106,6 +107,8 @@ class DiffusionRL(LightningModule):
         self.updater = Updater(self.update)
         self.metrics: dict[str, float] = {}
         """The latest value of every metric. Those of a step last until the next step ends."""
+        self._recorded: set[str] = set()
+        """The metrics recorded since the last step ended."""
         self.work: Counter[str] = Counter()
         """Tokens that this process has `sampled`, run `forward` without gradients, or `trained`."""
         self.current_phase: str | None = None
@@ -130,10 +133,12 @@ class DiffusionRL(LightningModule):
                 self._hook("on_update_end", update)
 
         loop.finish_step(self.trainer)
-        for name in [name for name in self.metrics if name.startswith(("train/", "rollout/"))]:
-            del self.metrics[name]
+        for name in self.metrics.keys() - self._recorded:
+            if name.startswith(("train/", "rollout/")):
+                del self.metrics[name]
         self.record(step.means() | rollout_metrics(samples, decoding) | {"train/lr": lr})
         self.record({"train/epoch": batch.epoch})
+        self._recorded.clear()
         if batch.ends_epoch:
             self._hook("on_data_epoch_end", batch)
 
@@ -227,16 +232,19 @@ class DiffusionRL(LightningModule):
         path = find_checkpoint(str(checkpoint_path), None)
         arguments.pop("strict", None)  # weights that do not fit are always refused
         checkpoint = checkpoint_files.read(path, True, arguments.pop("weights_only", None))
-        arguments.setdefault("policy", saved_config(checkpoint, path))
+        takes = inspect.signature(cls).parameters  # a subclass may have others
+        takes_any = any(x.kind is x.VAR_KEYWORD for x in takes.values())
+        if takes_any or "policy" in takes:
+            arguments.setdefault("policy", saved_config(checkpoint, path))
         for name, value in checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {}).items():
-            if name not in arguments:
+            if name not in arguments and (takes_any or name in takes):
                 arguments[name] = hyperparameters.build(value, name)
         module = cls(**arguments)
         module.policy = restore_policy(load_policy(module.policy_config), checkpoint, path)
         weights = checkpoint["state_dict"].items()
         own = {k.removeprefix("objective."): w for k, w in weights if k.startswith("objective.")}
         module._objective_weights = own
-        return module.to(map_location or "cpu")
+        return module.to(map_location if isinstance(map_location, str | torch.device) else "cpu")
 
     def on_train_batch_end(self, *_: Any) -> None:
         loop.agree_to_stop(self.trainer)
@@ -255,6 +263,7 @@ class DiffusionRL(LightningModule):
 
     def record(self, metrics: Mapping[str, float]) -> None:
         """Log metrics against the current step, for every logger and for monitoring callbacks."""
+        self._recorded.update(metrics)
         self.metrics.update(metrics)
         loop.log(self.trainer, metrics)
 

@@ -13,7 +13,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from lit_difrl.errors import UserError, require
+from lit_difrl.errors import UserError, require, require_types
 from lit_difrl.evaluation import EvaluationResult
 from lit_difrl.evaluation.result import saved_scores
 from lit_difrl.module import DiffusionRL
@@ -46,6 +46,7 @@ class Checkpoints(Checkpoint):
         keep: int | None = 2,
         snapshot_every_n_steps: int | None = None,
     ) -> None:
+        require_types("checkpoints", Checkpoints, locals())
         self.every_n_steps, self.every_n_minutes = every_n_steps, every_n_minutes
         self.every_epoch, self.keep = every_epoch, keep
         self.snapshot_every_n_steps = snapshot_every_n_steps
@@ -57,7 +58,7 @@ class Checkpoints(Checkpoint):
                 if name != "every_epoch"
             ),
         )
-        self._due = False
+        self._due = self._ends_epoch = False
 
     def on_fit_start(self, trainer: Trainer, module: DiffusionRL) -> None:
         self._folder = Path(trainer.default_root_dir)
@@ -77,11 +78,12 @@ class Checkpoints(Checkpoint):
             snapshot = self._folder / files.SNAPSHOTS / f"step-{step:06d}"
             _save_model(module, snapshot, files.SNAPSHOT_JSON, step=step)
         late = module.ranks.gather(minutes >= (self.every_n_minutes or math.inf))[0]
-        ends_epoch = self.every_epoch and batch.ends_epoch
-        self._due = late or ends_epoch or _is_multiple(step, self.every_n_steps)
-        # An evaluation changes the callbacks' state, so it is part of its step.
+        self._ends_epoch = batch.ends_epoch
+        by_epoch = self.every_epoch and batch.ends_epoch
+        self._due = late or by_epoch or _is_multiple(step, self.every_n_steps)
+        # An evaluation and an epoch's end change the callbacks' state, so are part of their step.
         if self._due and not module.ranks.gather(loop.evaluation_follows(trainer))[0]:
-            self._save(trainer, module)
+            self._save_if_due(trainer, module)
 
     def on_evaluation_end(
         self, trainer: Trainer, module: DiffusionRL, result: EvaluationResult
@@ -112,8 +114,13 @@ class Checkpoints(Checkpoint):
         _save_model(module, self._folder / files.BEST, files.BEST_JSON, **self._best)
 
     def on_validation_end(self, trainer: Trainer, module: DiffusionRL) -> None:
-        if trainer.state.fn == "fit" and (self._due or self.every_n_steps is None):
-            self._save(trainer, module)
+        if trainer.state.fn == "fit":
+            self._due |= self.every_n_steps is None
+            self._save_if_due(trainer, module)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: DiffusionRL) -> None:
+        self._ends_epoch = False
+        self._save_if_due(trainer, module)
 
     def on_interruption(self, trainer: Trainer, module: DiffusionRL, cause: Exception) -> None:
         self._save(trainer, module)
@@ -136,6 +143,10 @@ class Checkpoints(Checkpoint):
             return True
         best = self._best["value"]
         return value >= best if basis["mode"] == "max" else value <= best
+
+    def _save_if_due(self, trainer: Trainer, module: DiffusionRL) -> None:
+        if self._due and not self._ends_epoch:
+            self._save(trainer, module)
 
     def _save(self, trainer: Trainer, module: DiffusionRL) -> None:
         step, self._due = trainer.global_step, False

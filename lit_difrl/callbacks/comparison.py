@@ -11,7 +11,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from lit_difrl.display.commands import short_path
-from lit_difrl.errors import Interrupted, require
+from lit_difrl.errors import Interrupted, require, require_types
 from lit_difrl.evaluation.comparison import compare, plan
 from lit_difrl.evaluation.comparison_table import save_comparison
 from lit_difrl.module import DiffusionRL
@@ -33,6 +33,7 @@ class Comparison(Callback):
     def __init__(
         self, prompts: int = 4, max_new_tokens: int = 64, against: list[str] | None = None
     ) -> None:
+        require_types("comparison", Comparison, locals())
         require(
             "Comparison",
             (prompts >= 1, "prompts must be at least 1"),

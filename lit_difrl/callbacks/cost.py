@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from lit_difrl.errors import require
+from lit_difrl.errors import require, require_types
 from lit_difrl.module import DiffusionRL
 from lit_difrl.policy import Policy
 
@@ -28,6 +28,7 @@ class Cost(Callback):
     """
 
     def __init__(self, max_gpu_hours: float | None = None) -> None:
+        require_types("cost", Cost, locals())
         require(
             "cost", (max_gpu_hours is None or max_gpu_hours > 0, "max_gpu_hours must be above 0")
         )

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from lightning.pytorch import Trainer
 
 from lit_difrl.callbacks.base import StepCallback
-from lit_difrl.errors import UserError, require
+from lit_difrl.errors import UserError, require, require_types
 from lit_difrl.evaluation import EvaluationOptions, EvaluationResult
 from lit_difrl.evaluation.stages import StageMatrix
 from lit_difrl.evaluation.summary import check_monitor
@@ -47,6 +47,7 @@ class Evaluation(StepCallback):
         offline_samples: int = 8,
         thresholds: list[float] | None = None,
     ) -> None:
+        require_types("evaluation", Evaluation, locals())
         require(
             "evaluation",
             (mode in (None, "max", "min"), "mode is max or min"),
@@ -61,6 +62,8 @@ class Evaluation(StepCallback):
         self._warned: set[str] = set()
 
     def setup(self, trainer: Trainer, module: DiffusionRL, stage: str) -> None:
+        if stage == "predict":
+            return
         sets, self._journal = module.data.eval_sets, None
         self._prepare_decodings(module)
         if stage == "fit" and self.monitor is not None:
@@ -84,7 +87,7 @@ class Evaluation(StepCallback):
         options.offline_samples, options.journal = self.offline_samples, self._journal
 
     def on_train_start(self, trainer: Trainer, module: DiffusionRL) -> None:
-        self._interval = trainer.val_check_batch
+        self._interval = loop.evaluation_interval(trainer)
         last, total = module.data.stream.total_steps, module.total_steps
         if last and total is not None and total != last and trainer.is_global_zero:
             log.warning(
@@ -106,10 +109,12 @@ class Evaluation(StepCallback):
         self, trainer: Trainer, module: DiffusionRL, batch: Batch, _: int
     ) -> None:
         # Lightning's own loop then evaluates, so that its callbacks hear of it, and only once.
-        trainer.val_check_batch = 1 if self._is_milestone(module, batch.step) else self._interval
+        loop.evaluate_every(
+            trainer, 1 if self._is_milestone(module, batch.step) else self._interval
+        )
 
     def on_train_end(self, trainer: Trainer, module: DiffusionRL) -> None:
-        trainer.val_check_batch = self._interval
+        loop.evaluate_every(trainer, self._interval)
         self._catch_up(trainer)
         if trainer.is_global_zero and module.data.stream.stage_ends:
             self.stages.show()

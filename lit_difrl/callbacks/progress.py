@@ -16,7 +16,7 @@ from rich.console import Console
 
 from lit_difrl.display.commands import short_path
 from lit_difrl.display.numbers import count, metric, number
-from lit_difrl.errors import require
+from lit_difrl.errors import require, require_types
 from lit_difrl.evaluation import EvaluationResult
 from lit_difrl.evaluation.scoring import deciding_figure
 from lit_difrl.module import DiffusionRL
@@ -36,6 +36,7 @@ class Progress(ProgressBar):
     """
 
     def __init__(self, log_every_n_steps: int = 1) -> None:
+        require_types("progress", Progress, locals())
         super().__init__()
         require("progress", (log_every_n_steps >= 1, "log_every_n_steps must be at least 1"))
         self.log_every_n_steps = log_every_n_steps

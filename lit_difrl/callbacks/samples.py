@@ -12,7 +12,7 @@ from typing import get_args
 from lightning.pytorch import Trainer
 
 from lit_difrl.callbacks.base import StepCallback
-from lit_difrl.errors import require
+from lit_difrl.errors import require, require_types
 from lit_difrl.evaluation import EvaluationResult
 from lit_difrl.evaluation.result import score_records
 from lit_difrl.module import DiffusionRL
@@ -44,6 +44,7 @@ class Samples(StepCallback):
     def __init__(
         self, every_n_steps: int = 10, rollouts: int | None = 16, table_rows: int = 32
     ) -> None:
+        require_types("samples", Samples, locals())
         require(
             "samples",
             (every_n_steps >= 0, "every_n_steps must be 0 or more"),

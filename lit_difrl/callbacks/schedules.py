@@ -12,7 +12,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from lit_difrl.errors import UserError, require
+from lit_difrl.errors import UserError, require, require_types
 from lit_difrl.module import DiffusionRL
 from lit_difrl.policy import inspect_model
 from lit_difrl.runs.checkpoint_files import SCHEDULED_BLOCK_SIZE
@@ -43,6 +43,7 @@ class Schedules(Callback):
         settings: dict[str, Ramp] | None = None,
         block_size: Ramp | None = None,
     ) -> None:
+        require_types("schedules", Schedules, locals())
         ramps = {"length": length, "threshold": threshold, "block_size": block_size}
         ramps |= settings or {}
         self.ramps = {name: ramp for name, ramp in ramps.items() if ramp is not None}

@@ -10,7 +10,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, Trainer
 
-from lit_difrl.errors import require
+from lit_difrl.errors import require, require_types
 from lit_difrl.evaluation import EvaluationResult
 from lit_difrl.module import DiffusionRL
 from lit_difrl.trainer import saved_state
@@ -41,6 +41,7 @@ class Stopping(Callback):
         wall_time_hours: float | None = None,
         margin_minutes: float = 10.0,
     ) -> None:
+        require_types("stopping", Stopping, locals())
         minutes = math.inf if wall_time_hours is None else 60 * wall_time_hours
         require(
             "stopping",

@@ -39,8 +39,6 @@ FAMILIES = {
     "a2d-qwen3": Family("qwen3", block_size=None, mask_id=151669),
     "Fast_dLLM_Qwen": Family("qwen2", block_size=32, shift=True, mask_id=151665),
 }
-_BLOCK_SIZE_BY_HUB_ID = {"diffusion-bd3lm": 32, "opdlm": 4}
-"""dllm's and OPDLM's models share a model_type, and their configs state no block size."""
 _FULL_ATTENTION_FAMILIES = {"llada": "LLaDA", "dream": "Dream"}
 _FIXED_ROPE_TYPES = ("default", "linear", "yarn", "llama3")
 # Entries that belong to a checkpoint's remote code, or that ModelInfo carries instead.
@@ -192,7 +190,8 @@ def _published_block_size(name: str, family: Family, written: dict[str, Any]) ->
     stated = written.get("block_size") or written.get("bd_size") or family.block_size
     if stated or os.path.exists(name):  # a folder can be renamed, so its name says nothing
         return stated
-    return next((n for part, n in _BLOCK_SIZE_BY_HUB_ID.items() if part in name.lower()), None)
+    # dllm's models share a model_type with OPDLM's, and only their Hub ids tell them apart.
+    return 32 if "diffusion-bd3lm" in name else 4
 
 
 def _saved_settings(name: str, saved: Any) -> tuple[int, bool]:

@@ -54,7 +54,7 @@ def build(value: Any, argument: str) -> Any:
     if value.keys() != {"class_path", "init_args"}:
         return {name: build(item, argument) for name, item in value.items()}
     known: list[Any] = [*_SETTINGS, *_subclasses(Configurable), *_subclasses(Optimizer)]
-    cls: Any = {_path(x): x for x in known}.get(value["class_path"])
+    cls = {_path(x): x for x in known}.get(value["class_path"])
     if cls is None:
         raise UserError(
             f"The checkpoint's {argument} needs a {value['class_path']}. If that is an objective, "
@@ -64,7 +64,7 @@ def build(value: Any, argument: str) -> Any:
     return make if issubclass(cls, Optimizer) else make()
 
 
-def _subclasses(base: type) -> Iterator[type]:
+def _subclasses(base: Any) -> Iterator[type]:
     for cls in base.__subclasses__():
         yield from (cls, *_subclasses(cls))
 

@@ -124,6 +124,9 @@ def prepare(trainer: Trainer, stage: str) -> None:
         epochs = interval * (trainer.check_val_every_n_epoch or 1)
         trainer.val_check_interval = max(1, _steps_in(epochs, stream.steps_per_epoch))
     trainer.check_val_every_n_epoch = None
+    for stopper in trainer.early_stopping_callbacks:
+        if stopper.monitor.startswith("eval/"):  # a pass may end with no new score
+            stopper._check_on_train_epoch_end = False
 
 
 def finish_step(trainer: Trainer) -> None:
@@ -138,6 +141,14 @@ def agree_to_stop(trainer: Trainer) -> None:
     """Stop all ranks if any wants to. A collective."""
     ranks: Any = trainer.lightning_module.ranks
     trainer.should_stop = any(ranks.gather(bool(trainer.should_stop)))
+
+
+def evaluation_interval(trainer: Trainer) -> float | None:
+    return trainer.val_check_batch
+
+
+def evaluate_every(trainer: Trainer, steps: float | None) -> None:
+    trainer.val_check_batch = steps
 
 
 def evaluation_follows(trainer: Trainer) -> bool:

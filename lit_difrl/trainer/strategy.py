@@ -191,8 +191,12 @@ class ZeRO(DeepSpeedStrategy):
             weight.grad = torch.empty_like(weight)
             weight.grad.data = whole  # torch would refuse one that is not of the shard's shape
         yield
-        for weight, before in zip(weights, own, strict=True):
+        for weight, before, whole in zip(weights, own, wholes, strict=True):
             shown, weight.grad = weight.grad, before
+            if shown is None:
+                shown = torch.zeros_like(whole)
+            if self.shards_weights:  # DeepSpeed cuts equal shards, and pads none
+                shown = functional.pad(shown.flatten(), (0, -shown.numel() % self.world_size))
             safe_set_full_grad(weight, shown)
 
     @property

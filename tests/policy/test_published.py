@@ -80,7 +80,7 @@ def test_dllm_models_are_told_from_opdlm_models_by_hub_id(tmp_path, monkeypatch)
 
     assert cached("dllm-hub/Qwen3-0.6B-diffusion-bd3lm-v0.1").block_size == 32
     assert cached("divelab/OPDLM-0.6B").block_size == 4
-    assert cached("someone/their-copy").known_block_size is None
+    assert cached("someone/their-copy").block_size == 4
 
 
 def test_sdars_tokenizer_has_remote_code_and_spells_its_mask_twice(tmp_path):

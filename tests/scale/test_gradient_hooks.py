@@ -1,10 +1,12 @@
 """Lightning's gradient hooks see the same gradient under every strategy, and may change it."""
 
+import os
+
 import pytest
 import torch
 from lightning.pytorch import Callback
 
-from lit_difrl.objectives import Distill
+from lit_difrl.objectives import Distill, PolicyGradient, ValueModel
 from tests.scale.cluster import on_ranks
 from tests.scale.training import STAGES, build, train, write_inputs
 
@@ -57,3 +59,29 @@ def test_the_hooks_see_and_change_the_whole_gradient(alone, where):
         torch.testing.assert_close(gradients, expected[1], rtol=1e-3, atol=1e-4)
         assert record.weights[STILL].equal(record.start[STILL])
         torch.testing.assert_close(record.weights, expected[2].weights, rtol=0, atol=1e-5)
+
+
+class Dropper(Callback):
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        module.get_parameter(STILL).grad = None
+
+
+def with_a_value_model(where, inputs, callbacks_by_rank):
+    callbacks = callbacks_by_rank[int(os.environ.get("LOCAL_RANK", 0))]
+    parts = build(inputs, PolicyGradient(value=ValueModel()), samples_per_prompt=2)
+    return train(where, *parts, *callbacks, steps=1, limit_val_batches=0)
+
+
+class Reader(Callback):
+    def on_after_backward(self, trainer, module):
+        assert module.get_parameter(STILL).grad.ndim == 2
+
+
+def test_zero3_takes_uneven_shards_a_hook_on_one_rank_and_a_dropped_gradient(alone):
+    plain, read, dropped = (
+        on_ranks(with_a_value_model, "zero3", alone[0], callbacks)[0]
+        for callbacks in ([[], []], [[Reader()], []], [[Dropper()], [Dropper()]])
+    )
+    torch.testing.assert_close(read.weights, plain.weights, rtol=0, atol=0)
+    assert not plain.weights[STILL].equal(plain.start[STILL])
+    assert dropped.weights[STILL].equal(dropped.start[STILL])

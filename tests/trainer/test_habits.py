@@ -25,7 +25,7 @@ from lit_difrl import (
     UserError,
     save_policy,
 )
-from lit_difrl.callbacks import Evaluation, StepCallback
+from lit_difrl.callbacks import Checkpoints, Evaluation, StepCallback, Stopping
 from lit_difrl.objectives import SFT, Distill, PolicyGradient, ValueModel, WeightedSum
 from lit_difrl.schedules import Cosine
 from lit_difrl.training.frozen import Frozen
@@ -98,6 +98,26 @@ def test_epoch_hooks_fire_once_a_pass_and_a_resume_keeps_the_count(build):
     assert resumed.rows == whole.rows[4:]
 
 
+def test_a_checkpoint_at_the_end_of_a_pass_holds_what_its_hook_did(build):
+    class Count(Callback):
+        passes = 0
+
+        def on_train_epoch_end(self, trainer, module):
+            self.passes += 1
+
+        def state_dict(self):
+            return {"passes": self.passes}
+
+        def load_state_dict(self, state):
+            self.passes = state["passes"]
+
+    for start in (None, "checkpoints/step-000003.ckpt", "checkpoints/step-000005.ckpt"):
+        callbacks = count, _ = Count(), Checkpoints(keep=None, every_epoch=True)
+        fitted = trainer(*callbacks, max_epochs=3, enable_checkpointing=True)
+        fitted.fit(build(), datamodule=data(), ckpt_path=start)
+        assert count.passes == 3
+
+
 def test_epochs_count_on_through_stages(build):
     stages = [Stage(name, [Source(ROWS[:rows])], steps=3) for name, rows in (("a", 4), ("b", 1))]
     epochs, staged = Epochs(), data(train=[], stages=stages)
@@ -136,6 +156,19 @@ def test_load_from_checkpoint_needs_no_other_argument(build, policy):
     assert loaded.generate("Hi", max_new_tokens=6) == module.generate("Hi", max_new_tokens=6)
     changed = DiffusionRL.load_from_checkpoint("saved.ckpt", "cpu", rollout=Decoding(4))
     assert changed.rollout.max_new_tokens == 4
+
+
+def test_a_subclass_with_its_own_arguments_loads(folders):
+    class Mine(DiffusionRL):
+        def __init__(self, name, alpha=1.0):
+            super().__init__(PolicyConfig(name), rollout=Decoding(8))
+            self.save_hyperparameters()
+            self.alpha = alpha
+
+    module = Mine(str(folders["qwen3"]), 2.0)
+    loaded = Mine.load_from_checkpoint(saved(module), map_location=lambda storage, _: storage)
+    assert loaded.alpha == 2.0
+    assert_same_weights(loaded, module)
 
 
 def test_a_loaded_module_keeps_its_value_model_and_the_starting_model_as_teacher(build):
@@ -186,7 +219,7 @@ def test_test_gives_the_scores_of_validate_under_its_own_names(build):
 def test_predict_answers_prompts_or_the_evaluation_sets(build):
     module, prompts = build(), [row["question"] for row in ROWS[:3]]
     expected = module.generate(prompts, **vars(module.evaluation["greedy"]))
-    batches = trainer().predict(module, DataLoader(prompts, batch_size=2))
+    batches = trainer(Evaluation()).predict(module, DataLoader(prompts, batch_size=2))
     assert [t.token_ids for batch in batches for t in batch] == [t.token_ids for t in expected]
     batches = trainer().predict(module, datamodule=data())
     assert [len(batch) for batch in batches] == [2, 1]
@@ -229,6 +262,8 @@ def test_a_model_in_memory_trains_as_its_folder_does(build, folders, monkeypatch
         (lambda build: Lora(targets="q_proj"), "targets must be a list of str"),
         (lambda build: UpdateConfig(passes=None), "passes must be a whole number"),
         (lambda build: EngineConfig(cache_gb="1GB"), "cache_gb must be a number"),
+        (lambda build: Checkpoints(keep="2"), "keep must be a whole number"),
+        (lambda build: Stopping(at_step="3"), "at_step must be a whole number"),
         (lambda build: DataModule(Source(ROWS)), "train must be a list of Source"),
         (lambda build: DataModule(ROWS), "train must be a list of Source"),
         (lambda build: data(eval=[Source(ROWS)]), "eval must be a dict of Source"),
@@ -257,6 +292,16 @@ def test_early_stopping_may_watch_a_metric_that_step_0_lacks(build):
     assert fitted.global_step == 4
 
 
+def test_early_stopping_reads_each_score_once(build):
+    class Rise(StepCallback):
+        def on_evaluation_end(self, trainer, module, result):
+            module.record({"eval/accuracy": result.step})
+
+    fitted = trainer(Rise(), EarlyStopping("eval/accuracy", mode="max", patience=1), max_epochs=3)
+    fitted.fit(build(), datamodule=data())
+    assert fitted.global_step == 8
+
+
 def test_a_step_with_no_update_leaves_no_stale_loss(build):
     losses = []
 
@@ -264,9 +309,11 @@ def test_a_step_with_no_update_leaves_no_stale_loss(build):
         def on_rollout_end(self, trainer, module, samples):
             for sample in samples:
                 sample.dropped = trainer.global_step == 1
+            module.record({"train/mine": 1})
 
         def on_train_batch_end(self, trainer, module, *_):
             losses.append("train/loss" in module.metrics)
+            assert module.metrics["train/mine"] == 1
 
     trainer(DropSecondStep(), max_steps=3).fit(build(), datamodule=data())
     assert losses == [True, False, True]

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from lightning.pytorch import Trainer, seed_everything
+from lightning.pytorch.callbacks import EarlyStopping
 
 import lit_difrl
 from lit_difrl.trainer.loop import global_seed
@@ -53,6 +54,11 @@ OF_A_MODULE = [
     "lightning.pytorch.trainer.call:_call_lightning_module_hook",
     "torch.nn.parallel:DistributedDataParallel._check_reducer_finalized",
 ]
+OF_A_STOPPER = "_check_on_train_epoch_end"
+
+
+def test_a_stopper_has():
+    assert hasattr(EarlyStopping("x"), OF_A_STOPPER)
 
 
 @pytest.mark.parametrize("path", OF_A_TRAINER)
@@ -77,7 +83,9 @@ def test_the_seed_is_the_one_that_lightning_was_given(monkeypatch):
 
 
 def test_each_private_name_in_use_is_listed_above_and_used_only_there():
-    listed = {part for path in OF_A_TRAINER + OF_A_MODULE for part in path.split(".")}
+    listed = {
+        part for path in [*OF_A_TRAINER, *OF_A_MODULE, OF_A_STOPPER] for part in path.split(".")
+    }
     private = {part.rpartition(":")[2] for part in listed}
     private = {name for name in private if name.startswith("_")}
     for file in Path(inspect.getfile(lit_difrl)).parent.rglob("*.py"):
