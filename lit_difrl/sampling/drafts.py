@@ -27,7 +27,8 @@ MATCH_ODDS = [0.16 * length**1.7 for length in range(LONGEST_MATCH + 1)]
 AGREEMENT, OWN_SHARE = 23.0, 0.16
 # A noisy row cannot see the token in its own place, and often guesses that one for the next.
 REPEAT = 0.11
-LEAST_WORTH = 0.02
+# What a whole budget of rows adds to a forward's time. A row must be worth its share of that.
+BUDGET_COST = 0.6
 
 
 @dataclass
@@ -115,7 +116,7 @@ def grow(
     for _ in range(rows - 1):
         anchor = max(range(len(ending)), key=noisy_worth)
         draft_worth = -drafts[0][0] if drafts else 0.0
-        if max(draft_worth, noisy_worth(anchor)) < LEAST_WORTH:
+        if max(draft_worth, noisy_worth(anchor)) < BUDGET_COST / rows:
             break
         if noisy_worth(anchor) > draft_worth:
             tree.noisy[anchor] = tree.noisy.get(anchor, 0) + 1

@@ -197,6 +197,11 @@ def test_rows_go_to_the_likeliest_branches():
     assert grow(0, None, guesses, noisy=[0.5, 0.25], rows=64, left=2).tokens == [0, 1, 2]
 
 
+def test_a_long_shot_gets_a_row_only_where_rows_are_cheap():
+    few, many = (grow(0, None, [{1: 0.9, 2: 0.05}], [], rows, left=99) for rows in (8, 64))
+    assert (few.tokens, many.tokens) == ([0, 1], [0, 1, 2])
+
+
 def test_requests_come_and_go_with_their_own_decodings(folders):
     policy = load(folders["qwen3"], shift=True)
     decodings = [
