@@ -1,4 +1,4 @@
-# The method of `opdlm`, sized for an hour of one core. The settings are not tuned.
+# The method of `opdlm`, sized for under an hour of one core. The settings are not tuned.
 seed_everything: 0
 model:
   policy: {name: HuggingFaceTB/SmolLM2-135M-Instruct, block_size: 4, shift: false}
