@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, cast
+from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -94,7 +94,7 @@ class ZeROBackend(LightningBackend):
         engine, module = self.strategy.engine, self.trainer.lightning_module
         listeners = [(module, LightningModule), *((c, Callback) for c in self.trainer.callbacks)]
         heard = any(is_overridden(name, *who) for name in _SEE_GRADIENTS for who in listeners)
-        heard = any(cast(Any, module).ranks.gather(heard))  # a callback may be on one rank alone
+        heard = self.strategy.reduce_boolean_decision(heard, all=False)  # maybe on one rank alone
         # Gathering them costs a whole model's memory on each rank, so only if a hook may look.
         with self.strategy.whole_gradients() if heard else nullcontext():
             self.hook("on_after_backward")
