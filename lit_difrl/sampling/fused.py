@@ -36,12 +36,12 @@ class _Matrix(ctypes.Structure):
     )
 
 
+class _Projection(ctypes.Structure):
+    _fields_ = members(_Matrix, "weight down up")
+
+
 class _Layer(ctypes.Structure):
-    _fields_ = (
-        ("matrices", _Matrix * (3 * len(PROJECTIONS))),
-        ("norms", ctypes.c_void_p * 4),
-        ("rule", cpu.Rule),
-    )
+    _fields_ = (("norms", ctypes.c_void_p * 4), ("rule", cpu.Rule))
 
 
 class _Rows(ctypes.Structure):
@@ -93,6 +93,22 @@ def can_fuse(policy: Policy) -> bool:
     return False
 
 
+def _parts(layer: Any) -> dict[str, Any]:
+    return dict(layer.self_attn.named_children()) | dict(layer.mlp.named_children())
+
+
+def _layer(layer: Any, rule: AttentionRule) -> _Layer:
+    norms = [layer.input_layernorm, layer.post_attention_layernorm]
+    norms += map(_parts(layer).get, ("q_norm", "k_norm"))
+    weights = tuple(address(norm and norm.weight) for norm in norms)
+    return _Layer(weights, cpu.Rule(rule.window or 0, rule.scale, rule.cap or 0))
+
+
+def _rounded(weight: Tensor) -> Tensor:
+    """Rounding a drafter changes no response, and halves what is read of it."""
+    return weight.bfloat16().float()
+
+
 class FusedModel:
     """What a policy of one of the `LAYERS` computes, while its weights stand."""
 
@@ -103,8 +119,12 @@ class FusedModel:
         self.widest = max(config.hidden_size, config.intermediate_size, self.heads * self.head_size)
         self.rank = policy.drafter.config.rank if policy.drafter else 0
         self.panels: list[Tensor] = []
-        layers = list(map(self._layer, policy.layers, policy.architecture.rules))
+        layers = list(map(_layer, policy.layers, policy.architecture.rules))
         self.layers = (_Layer * len(layers))(*layers)
+        projections = [
+            self._projection(_parts(x)[name]) for x in policy.layers for name in PROJECTIONS
+        ]
+        self.projections = (_Projection * len(projections))(*projections)
         head = policy.head.weight.detach().clone()
         # The mask's logit is never used, and its new row alone would keep a head from fitting bf16.
         head[policy.mask_id : policy.mask_id + 1] = 0
@@ -115,7 +135,7 @@ class FusedModel:
         if policy.drafter and policy.drafter.config.markov_width:
             linears = policy.model.draft_markov.inner, policy.model.draft_markov.outer
             tables = self.backbone.embed_tokens.weight, policy.head.weight
-            packed = (self._pack(x.weight.bfloat16().float(), x.bias) for x in linears)
+            packed = (self._pack(_rounded(x.weight), x.bias) for x in linears)
             self.markov = _Markov(*packed, *map(address, tables))
 
     def body(
@@ -137,8 +157,8 @@ class FusedModel:
         rows = _Rows(*map(address, tensors), self.epsilon)
         keys, values = cache.layers[0]
         paged = cpu.Paged.of(keys, values, *reading, heads=self.heads, rule=cpu.Rule())
-        final_norm = self.backbone.norm.weight
-        self._call("forward", self.layers, len(self.layers), final_norm, rows, paged, keys.nbytes)
+        model = self.layers, self.projections, len(self.layers), self.backbone.norm.weight
+        self._call("forward", *model, rows, paged, keys.nbytes)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -156,25 +176,12 @@ class FusedModel:
         self._call("score_candidates", ids, chances, *given)
         return ids.numpy(), chances.numpy()[:, : None if inner.panels else 1]
 
-    def _layer(self, layer: Any, rule: AttentionRule) -> _Layer:
-        attention = layer.self_attn
-        parts = dict(attention.named_children()) | dict(layer.mlp.named_children())
-        matrices = []
-        for linear in (parts[name] for name in PROJECTIONS):
-            matrices.append(self._pack(linear.weight, linear.bias))
-            if isinstance(linear, DraftingLinear):
-                # Rounding a drafter changes no response, and halves what is read of it.
-                self.panels.append(down := linear.draft_down.detach().bfloat16().contiguous())
-                matrices.append(_Matrix(down.data_ptr(), None, *down.shape, True))
-                matrices.append(self._pack((linear.draft_up * linear.scale).bfloat16().float()))
-            else:
-                matrices += [_Matrix(), _Matrix()]
-        norms = [layer.input_layernorm, layer.post_attention_layernorm]
-        norms += [parts.get("q_norm"), parts.get("k_norm")]
-        weights = tuple(address(norm and norm.weight) for norm in norms)
-        return _Layer(
-            tuple(matrices), weights, cpu.Rule(rule.window or 0, rule.scale, rule.cap or 0)
-        )
+    def _projection(self, linear: Any) -> _Projection:
+        weight = self._pack(linear.weight, linear.bias)
+        if not isinstance(linear, DraftingLinear):
+            return _Projection(weight)
+        pair = linear.draft_down, linear.draft_up * linear.scale
+        return _Projection(weight, *(self._pack(_rounded(x)) for x in pair))
 
     def _pack(self, weight: Tensor, bias: Tensor | None = None) -> _Matrix:
         weight, (outputs, inputs) = weight.detach().contiguous(), weight.shape

@@ -7,17 +7,12 @@
 #include "vectors.h"
 #include "attention.c"
 #include "products.c"
+#include "projections.c"
 #include "guess.c"
 
-/* A drafter's low-rank pair, `down` and `up`, has no panels where there is none. */
-typedef struct {
-    Matrix weight, down, up;
-} Projection;
-
-enum { Q, K, V, O, GATE, UP, DOWN };
+enum { Q, K, V, O, GATE, UP, DOWN, PROJECTIONS };
 
 typedef struct {
-    Projection projections[7];
     const float *attention_norm, *mlp_norm, *query_norm, *key_norm;
     Rule rule;
 } Layer;
@@ -26,8 +21,7 @@ typedef struct {
     float *hidden;
     float *scratch[4], *low_rank;
     const float *cos, *sin;
-    const int64_t *cells;
-    const int64_t *depths; /* above 0 for a noisy row; NULL if none is */
+    const int64_t *cells, *depths;
     float epsilon;
 } Rows;
 
@@ -94,72 +88,41 @@ static void gate(float *gates, const float *ups, int64_t count) {
     }
 }
 
-/* The length of the next run of noisy rows, to whose start `first` moves. 0 after the last. */
-static inline int64_t next_noisy(const Rows *rows, int64_t count, int64_t *first) {
-    if (!rows->depths) return 0;
-    while (*first < count && !rows->depths[*first]) ++*first;
-    int64_t end = *first;
-    while (end < count && rows->depths[end]) end++;
-    return end - *first;
-}
-
-/* Several projections of the same `x`, with the drafter's part added on the noisy rows. */
-static void project(float *const outputs[], const float *x, int64_t count, const Rows *rows,
-                    const Projection *projections, int how_many, int add) {
-    for (int i = 0; i < how_many; i++) {
-        const Matrix *down = &projections[i].down;
-        for (int64_t at = 0, tall; down->panels && (tall = next_noisy(rows, count, &at)); at += tall) {
-            float *low_rank = rows->low_rank + (i * count + at) * down->outputs;
-            multiply_narrow(low_rank, x + at * down->inputs, tall, down);
-        }
-        multiply(outputs[i], x, count, &projections[i].weight, add);
-        if (i + 1 < how_many) fetch_start(&projections[i + 1].weight);
-    }
-    for (int i = 0; rows->depths && i < how_many; i++) fetch_start(&projections[i].up);
-#pragma omp barrier
-    if (!rows->depths) return;
-    for (int i = 0; i < how_many; i++) {
-        const Matrix *up = &projections[i].up;
-        for (int64_t at = 0, tall; up->panels && (tall = next_noisy(rows, count, &at)); at += tall) {
-            const float *low_rank = rows->low_rank + (i * count + at) * up->inputs;
-            multiply(outputs[i] + at * up->outputs, low_rank, tall, up, 1);
-        }
-    }
-#pragma omp barrier
-}
-
-static void forward_layer(const Layer *layer, const Rows *rows, const Paged *paged) {
-    const Projection *projections = layer->projections;
-    const int64_t count = paged->blocks * paged->block_size, width = projections[Q].weight.inputs;
+/* Its projections begin at number `first` in the queue. */
+static void forward_layer(const Layer *layer, Cursor *at, int64_t first, const Rows *rows,
+                          const Paged *paged) {
+    const Matrix *gates = &at->queue->projections[first + GATE].weight;
+    const int64_t count = at->queue->rows, width = gates->inputs;
     float *const x = rows->scratch[3], *const *projected = rows->scratch;
 
-    fetch_start(&projections[Q].weight);
     norm(x, rows, count, layer->attention_norm, width);
-    project(projected, x, count, rows, projections + Q, 3, 0);
-    fetch_start(&projections[O].weight);
+    project(at, projected, x, first + Q, 3, 0);
     rotate_and_cache(projected, layer, rows, paged);
     attend_together(x, projected[Q], paged);
-    project(&rows->hidden, x, count, rows, projections + O, 1, 1);
+    project(at, &rows->hidden, x, first + O, 1, 1);
 
-    fetch_start(&projections[GATE].weight);
     norm(x, rows, count, layer->mlp_norm, width);
-    project(projected, x, count, rows, projections + GATE, 2, 0);
-    fetch_start(&projections[DOWN].weight);
-    gate(projected[0], projected[1], count * projections[GATE].weight.outputs);
-    project(&rows->hidden, projected[0], count, rows, projections + DOWN, 1, 1);
+    project(at, projected, x, first + GATE, 2, 0);
+    gate(projected[0], projected[1], count * gates->outputs);
+    project(at, &rows->hidden, projected[0], first + DOWN, 1, 1);
 }
 
 /* `paged` is the first layer's cache. Each later one's lies `layer_bytes` further on. */
-void forward(const Layer *layers, int64_t depth, const float *final_norm, const Rows *rows,
-             const Paged *paged, int64_t layer_bytes, int64_t threads) {
+void forward(const Layer *layers, const Projection *projections, int64_t depth,
+             const float *final_norm, const Rows *rows, const Paged *paged, int64_t layer_bytes,
+             int64_t threads) {
+    const int64_t count = paged->blocks * paged->block_size;
+    int64_t downs_done[depth * PROJECTIONS];
+    memset(downs_done, 0, sizeof downs_done);
+    Queue queue = {projections, depth * PROJECTIONS, count, rows->depths, rows->low_rank, downs_done};
 #pragma omp parallel num_threads(threads)
     {
         Paged own = *paged;
+        Cursor at = enter(&queue);
         for (int64_t i = 0; i < depth; i++, own.keys += layer_bytes, own.values += layer_bytes) {
             own.rule = layers[i].rule;
-            forward_layer(layers + i, rows, &own);
+            forward_layer(layers + i, &at, i * PROJECTIONS, rows, &own);
         }
-        const int64_t width = layers->projections[Q].weight.inputs;
-        norm(rows->hidden, rows, own.blocks * own.block_size, final_norm, width);
+        norm(rows->hidden, rows, count, final_norm, projections[Q].weight.inputs);
     }
 }

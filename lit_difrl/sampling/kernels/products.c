@@ -8,15 +8,17 @@
 #define PANEL (2 * LANES)
 /* Rows whose sums stay in registers while a panel streams past. */
 #define TILE_ROWS (LANES == 16 ? 8 : 6)
-/* Rows that stay in the cache while every panel does. */
-#define BAND_ROWS 96
-#define FETCH_AHEAD (LANES == 16 ? 8192 : 1024)
 
 typedef struct {
     const char *panels;
     const float *bias;
     int64_t outputs, inputs, in_bf16;
 } Matrix;
+
+typedef struct {
+    const char *start;
+    int64_t bytes;
+} Panel;
 
 int64_t panel_outputs(void) { return PANEL; }
 int64_t tile_rows(void) { return TILE_ROWS; }
@@ -81,79 +83,43 @@ static inline void store(float *output, floats sums[2], const float *bias, int a
         output[i] = sum[i] + (bias ? bias[i] : 0) + (add ? output[i] : 0);
 }
 
-/* This thread's panels of output = x * matrix, or += with `add`. It waits for no other thread.
- * Matrices with equally many outputs are divided alike, and a row's result does not depend on
- * the rows beside it. */
-static void multiply(float *output, const float *x, int64_t rows, const Matrix *matrix, int add) {
-    const int64_t inputs = matrix->inputs, outputs = matrix->outputs;
-    const int64_t step = PANEL * sizeof(float) >> matrix->in_bf16, bytes = inputs * step;
-    const int64_t panels = (outputs + PANEL - 1) / PANEL, tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
-    const int64_t from = panels * THREAD / THREADS, to = panels * (THREAD + 1) / THREADS;
-
-    for (int64_t band = 0; band < tiles; band += BAND_ROWS / TILE_ROWS) {
-        const int64_t count = smaller(BAND_ROWS / TILE_ROWS, tiles - band);
-        const int64_t pace = (step + count - 1) / count;
-        for (int64_t number = from; number < to; number++)
-            for (int64_t t = band; t < band + count; t++) {
-                const int64_t first = rows * t / tiles, tall = rows * (t + 1) / tiles - first;
-                const char *panel = matrix->panels + number * bytes;
-                /* Several tiles share the fetching of the next panel. */
-                const char *ahead =
-                    panel + (count == 1 ? FETCH_AHEAD : bytes + (t - band) * pace * inputs);
-                floats sums[TILE_ROWS][2];
-#define TILE(ROWS)                                                                  \
-    if (ROWS <= TILE_ROWS && tall == ROWS) {                                        \
-        if (matrix->in_bf16) tile(ROWS, 1, sums, x + first * inputs, inputs, panel, ahead, pace); \
-        else tile(ROWS, 0, sums, x + first * inputs, inputs, panel, ahead, pace);   \
-    }
-                TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6) TILE(7) TILE(8)
-
-                const int64_t column = number * PANEL;
-                const float *bias = matrix->bias ? matrix->bias + column : NULL;
-                for (int64_t row = 0; row < tall; row++) {
-                    float *target = output + (first + row) * outputs + column;
-                    if (column + PANEL > outputs || bias)
-                        store(target, sums[row], bias, add, smaller(PANEL, outputs - column));
-                    else if (add) store(target, sums[row], NULL, 1, PANEL);
-                    else memcpy(target, sums[row], sizeof sums[row]);
-                }
-            }
-    }
+static inline int64_t panel_count(const Matrix *matrix) {
+    return (matrix->outputs + PANEL - 1) / PANEL;
 }
 
-/* Ask for the first of this thread's panels, so that they arrive during other work. */
-static void fetch_start(const Matrix *matrix) {
-    const int64_t panels = (matrix->outputs + PANEL - 1) / PANEL;
+static inline Panel panel_of(const Matrix *matrix, int64_t number) {
     const int64_t bytes = matrix->inputs * PANEL * sizeof(float) >> matrix->in_bf16;
-    for (int64_t at = 0; matrix->panels && at < FETCH_AHEAD; at += 64)
-        prefetch(matrix->panels + panels * THREAD / THREADS * bytes + at, TILE_ROWS);
+    return (Panel){matrix->panels + number * bytes, bytes};
 }
 
-/* `multiply` for a matrix with too few outputs to share out as panels, such as an adapter's first.
- * It is not packed: each of its rows is in bf16, and gives one output. */
-static void multiply_narrow(float *output, const float *x, int64_t rows, const Matrix *matrix) {
-    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2)));
-    const int64_t inputs = matrix->inputs, outputs = matrix->outputs;
-    for (int64_t at = outputs * THREAD / THREADS; at < outputs * (THREAD + 1) / THREADS; at++)
-        for (int64_t row = 0; row < rows; row++) {
-            const uint16_t *weight = (const uint16_t *)matrix->panels + at * inputs;
-            const float *own = x + row * inputs;
-            floats sums = ZERO;
-            float sum = 0;
-            int64_t i = 0;
-            for (; i + LANES <= inputs; i += LANES) {
-                __builtin_prefetch(weight + i + FETCH_AHEAD / 2);
-                const ints bits = __builtin_convertvector(*(const halves *)(weight + i), ints);
-                sums += (floats)(bits << 16) * *(const unaligned *)(own + i);
-            }
-            for (; i < inputs; i++) sum += ((floats)((ints){weight[i]} << 16))[0] * own[i];
-#pragma omp simd reduction(+ : sum)
-            for (int lane = 0; lane < LANES; lane++) sum += sums[lane];
-            output[row * outputs + at] = sum;
+/* One panel's columns of output = x * matrix, or += with `add`. The tiles share the fetching of
+ * `next`. A row's result does not depend on the rows beside it. */
+static void multiply(float *output, const float *x, int64_t rows, const Matrix *matrix,
+                     int64_t number, int add, Panel next) {
+    const int64_t inputs = matrix->inputs, outputs = matrix->outputs, column = number * PANEL;
+    const int64_t tiles = (rows + TILE_ROWS - 1) / TILE_ROWS, steps = tiles * inputs;
+    const Panel panel = panel_of(matrix, number);
+    const int64_t pace = (smaller(next.bytes, tiles * panel.bytes) + steps - 1) / steps;
+    const float *bias = matrix->bias ? matrix->bias + column : NULL;
+
+    for (int64_t t = 0; t < tiles; t++) {
+        const int64_t first = rows * t / tiles, tall = rows * (t + 1) / tiles - first;
+        const char *ahead = next.start + t * pace * inputs;
+        const float *own = x + first * inputs;
+        floats sums[TILE_ROWS][2];
+#define TILE(ROWS)                                                                       \
+    if (ROWS <= TILE_ROWS && tall == ROWS) {                                             \
+        if (matrix->in_bf16) tile(ROWS, 1, sums, own, inputs, panel.start, ahead, pace); \
+        else tile(ROWS, 0, sums, own, inputs, panel.start, ahead, pace);                 \
+    }
+        TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6) TILE(7) TILE(8)
+
+        for (int64_t row = 0; row < tall; row++) {
+            float *target = output + (first + row) * outputs + column;
+            if (column + PANEL > outputs || bias)
+                store(target, sums[row], bias, add, smaller(PANEL, outputs - column));
+            else if (add) store(target, sums[row], NULL, 1, PANEL);
+            else memcpy(target, sums[row], sizeof sums[row]);
         }
-}
-
-void product(float *output, const float *x, int64_t rows, const Matrix *matrix, int64_t threads) {
-#pragma omp parallel num_threads(threads)
-    multiply(output, x, rows, matrix, 0);
+    }
 }
