@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from lit_difrl import draws
 from lit_difrl.policy.config import Drafter
+from lit_difrl.policy.linear import linear
 from lit_difrl.policy.projections import embedding_scale, is_transposed, projections
 
 PREFIX = "draft_"
@@ -50,7 +51,7 @@ class DraftingLinear(nn.Linear):
         self.draft_up = nn.Parameter(self.weight.new_zeros(self.out_features, config.rank))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        output = F.linear(inputs, self.weight.T if self.transposed else self.weight, self.bias)
+        output = linear(inputs, self.weight.T if self.transposed else self.weight, self.bias)
         if self.gate.noisy is None:
             return output
         low_rank = F.linear(inputs.flatten(0, -2), self.draft_down)

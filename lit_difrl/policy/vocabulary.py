@@ -6,6 +6,8 @@ Shapes: N rows, V vocabulary, H hidden size.
 import torch
 from torch import Tensor
 
+from lit_difrl.policy.linear import linear
+
 # Its probability is exactly 0, and unlike -inf it leaves 0 * log(0) finite.
 EXCLUDED = -1e9
 CPU_CHUNK, GPU_CHUNK = 2**23, 2**27
@@ -32,7 +34,7 @@ def product(hidden: Tensor, weight: Tensor) -> Tensor:
     """[N, V] in fp32. In bf16, logits above 16 would lie an eighth apart."""
     hidden = hidden.to(weight.dtype)
     if weight.dtype.itemsize >= 4:
-        return torch.mm(hidden, weight.T).float()
+        return linear(hidden, weight).float()
     if weight.is_cuda:
         parts = [torch.mm(hidden, weight[x].T, torch.float32) for x in aligned_parts(weight)]
     else:  # which has no such product, so the weight is widened a piece at a time

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_difrl.policy.linear import linear
 from lit_difrl.policy.vocabulary import aligned_parts, chunk_rows, exclude
 from lit_difrl.training.forward import Forward, logprob
 
@@ -117,7 +118,7 @@ class ChunkedHead:
     def _accumulate(self, rows: Tensor, hidden: Tensor, d_logits: Tensor) -> None:
         for part in aligned_parts(self.weight):
             d_part = d_logits[:, part].to(hidden.dtype)
-            self.d_hidden.index_add_(0, rows, (d_part @ self.weight[part]).float())
+            self.d_hidden.index_add_(0, rows, linear(d_part, self.weight[part].T).float())
             if self.d_weight is not None and hidden.dtype == self.d_weight.dtype:
                 self.d_weight[part].addmm_(d_part.T, hidden)
             elif self.d_weight is not None:

@@ -1,0 +1,40 @@
+"""Products with a weight that takes no gradient.
+
+torch gives a CPU's fp32 products to MKL, which runs at under half of oneDNN's rate on AMD's.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_PREFER_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+
+
+def _by_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(weight)
+        return _by_onednn(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return _by_onednn(grad, ctx.saved_tensors[0].T), None, None
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`."""
+    is_trained = torch.is_grad_enabled() and any(
+        x is not None and x.requires_grad for x in (weight, bias)
+    )
+    in_fp32 = weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if _PREFER_ONEDNN and weight.is_cpu and in_fp32 and not is_trained:
+        return _OneDnnLinear.apply(inputs, weight, bias)
+    return F.linear(inputs, weight, bias)
