@@ -144,25 +144,18 @@ def _steps(
     functions = [node for node in members if isinstance(node, FUNCTIONS)]
     while found := {f.name for f in functions if f.name not in checkers and checks(ast.walk(f))}:
         checkers |= found
-    for case, tree in zip(cases, trees[1:], strict=True):
-        if checks(outside_definitions(tree)):
-            yield case, True
-        elif _is_bare_comparison(tree):
-            yield f"assert {ast.unparse(tree)}", True
-        else:
-            yield case, False
+    for source, tree in zip(cases, trees[1:], strict=True):
+        is_test = checks(outside_definitions(tree))
+        match tree.body:
+            case [ast.Expr(ast.Compare())] if not is_test:  # a bare comparison
+                yield f"assert {ast.unparse(tree)}", True
+            case _:
+                yield source, is_test
     # Nothing else would run a test that is written as a function.
     uncalled = {name for name in checkers & bound - read if name.startswith("test")}
     for node in functions:
         if isinstance(node, ast.FunctionDef) and node.name in uncalled and not node.args.args:
             yield f"{node.name}()", True
-
-
-def _is_bare_comparison(tree: ast.Module) -> bool:
-    match tree.body:
-        case [ast.Expr(ast.Compare())]:
-            return True
-    return False
 
 
 def _is_check(node: ast.AST, checkers: set[str]) -> bool:

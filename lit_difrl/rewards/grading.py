@@ -100,8 +100,6 @@ def _load(spec: GraderSpec) -> Any:
 
 
 def _as_grade(verdict: Any) -> Grade:
-    if verdict is None:
-        return Grade()
     if hasattr(verdict, "item"):  # A NumPy or torch scalar.
         verdict = verdict.item()
     if isinstance(verdict, bool):

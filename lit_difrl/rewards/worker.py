@@ -21,7 +21,6 @@ from typing import NoReturn
 from lit_difrl.errors import UserError
 from lit_difrl.rewards.grading import Grader, build_grader, combine, run_grader
 from lit_difrl.rewards.processes import adopt_orphans, kill_descendants, remove_tree
-from lit_difrl.rewards.spec import GraderSpec
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP)
 
@@ -75,14 +74,10 @@ def _answer(pool: Connection, graders: dict[str, Grader]) -> None:
     grades = []
     for spec in specs:
         pool.send(spec)
-        _limit_cpu(spec)
+        # With no handler the kernel ends the process, even inside one endless C call.
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_PROF, spec.cpu_seconds or 0)
         grades.append(run_grader(spec.name, graders[spec.key], response, row))
         signal.setitimer(signal.ITIMER_PROF, 0)
     sys.stdout.flush()
     pool.send(combine(specs, grades))
-
-
-def _limit_cpu(spec: GraderSpec) -> None:
-    # With no handler the kernel ends the process, even inside one endless C call.
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_PROF, spec.cpu_seconds or 0)
