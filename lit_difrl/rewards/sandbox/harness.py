@@ -10,7 +10,7 @@ import os
 import re
 import sys
 import types
-from typing import Any, NoReturn
+from typing import Any
 
 from lit_difrl.rewards.python_names import DEFINITIONS, IMPORTS
 from lit_difrl.rewards.sandbox.channel import Channel
@@ -56,12 +56,9 @@ def run(job: dict[str, Any], reports: int) -> None:
     os._exit(0)
 
 
-def serve(reader: int, writer: int) -> NoReturn:
-    """Load the program when the tests' process asks, and do what its tests ask."""
-    _ProgramChannel(reader, writer).serve()
+class ProgramChannel(Channel):
+    """Loads the program when the tests' process asks, and does what its tests ask."""
 
-
-class _ProgramChannel(Channel):
     def __init__(self, reader: int, writer: int) -> None:
         super().__init__(reader, writer)
         self._unpatched: dict[tuple[str, str], Any] = {}

@@ -44,9 +44,12 @@ def _serve(worker: Connection) -> tuple[str, confine.Resources, str]:
     """What can be is done before the fork, where each page that it touches must be copied."""
     while True:
         folder, limits, kind = worker.recv()
-        if kind == "pytest" and not _preload_pytest():
-            worker.send(UserError("these tests need pytest: pip install pytest"))
-            continue
+        if kind == "pytest":
+            try:
+                importlib.import_module("pytest")
+            except ImportError:
+                worker.send(UserError("these tests need pytest: pip install pytest"))
+                continue
         if kind not in _TESTED:
             harness.contest_names()  # Once, and not in every fork.
         resources = confine.resource_limits(limits)
@@ -61,14 +64,6 @@ def _serve(worker: Connection) -> tuple[str, confine.Resources, str]:
                 os.killpg(child, signal.SIGKILL)
             kill_descendants()
         worker.send(ending)
-
-
-def _preload_pytest() -> bool:
-    try:
-        importlib.import_module("pytest")
-    except ImportError:
-        return False
-    return True
 
 
 def _become_run(folder: str, resources: confine.Resources, kind: str) -> None:
@@ -111,5 +106,5 @@ def _fork_program(rules: int | None) -> tuple[int, int]:
     if is_program:
         confine.isolate(rules)
         random.seed(0)
-        harness.serve(their_reader, their_writer)
+        harness.ProgramChannel(their_reader, their_writer).serve()
     return reader, writer

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import types
 from collections.abc import Callable
+from functools import partialmethod
 from typing import Any
 
 from lit_difrl.rewards.sandbox.values import contents, refill
@@ -56,8 +57,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 """What a proxy can ask of the process that holds its object, which is the first operand."""
 
 
-def _forwarding(name: str) -> Callable[..., Any]:
-    return lambda self, *operands: self._request(name, self, *operands)
+def _ask(proxy: Proxy, name: str, *operands: Any) -> Any:
+    return proxy._request(name, proxy, *operands)
 
 
 class Proxy:
@@ -96,27 +97,24 @@ class GuardedProxy(Proxy):
         if own is not None and name in _COMPARISONS and (theirs := _plain(other)) is not None:
             return _BINARY[name](own, theirs)
         if foreign:
-            return self._ask_honestly(name, other) if name == "eq" else self._ask(name, other)
+            return self._ask_honestly(name, other) if name == "eq" else _ask(self, name, other)
         # A vector may be scaled, but must not become the number that a test goes on to compare.
-        scaled = self._ask(name, other) if name in _SCALING else None
+        scaled = _ask(self, name, other) if name in _SCALING else None
         return scaled if isinstance(scaled, Proxy) else NotImplemented
 
     def __contains__(self, item: Any) -> Any:
         own = _plain(self)
         return self._ask_honestly("contains", item) if own is None else item in own
 
-    def _ask(self, name: str, other: Any) -> Any:
-        return self._request(name, self, other)
-
     def _ask_honestly(self, name: str, other: Any) -> Any:
         """Fail the test if the object would say yes to anything at all."""
         try:
-            cheats = bool(self._ask(name, object()))
+            cheats = bool(_ask(self, name, object()))
         except Exception:  # An honest method may assume its operand's type.
             cheats = False
         if cheats:
             raise AssertionError
-        return self._ask(name, other)
+        return _ask(self, name, other)
 
 
 def _plain(proxy: Proxy) -> Any:
@@ -124,11 +122,7 @@ def _plain(proxy: Proxy) -> Any:
     return None if isinstance(value, Proxy) else value
 
 
-def _guarded(name: str) -> Callable[..., Any]:
-    return lambda self, other: self._operate(name, other)
-
-
 for _name in (*_FORWARDED, *_BINARY):
-    setattr(Proxy, f"__{_name}__", _forwarding(_name))
+    setattr(Proxy, f"__{_name}__", partialmethod(_ask, _name))
 for _name in _BINARY:
-    setattr(GuardedProxy, f"__{_name}__", _guarded(_name))
+    setattr(GuardedProxy, f"__{_name}__", partialmethod(GuardedProxy._operate, _name))

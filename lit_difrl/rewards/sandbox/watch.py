@@ -7,7 +7,6 @@ import itertools
 import os
 import select
 import time
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import psutil
@@ -31,20 +30,12 @@ class _Usage(NamedTuple):
 
 def watch(child: int, folder: str, limits: Limits) -> tuple[bool, bool, float]:
     """Wait for the run to end or pass a limit. Returns (clean exit, timed out, CPU seconds)."""
-    with _ending(child) as ending:
-        return _watch(child, folder, limits, ending)
-
-
-@contextlib.contextmanager
-def _ending(child: int) -> Iterator[list[int]]:
-    """A descriptor that is readable once the child ends, where the system offers one."""
     try:
-        descriptor = os.pidfd_open(child)
-    except (AttributeError, OSError):
-        yield []
-        return
+        descriptor = os.pidfd_open(child)  # It is readable once the child ends.
+    except (AttributeError, OSError):  # Not every system offers one.
+        return _watch(child, folder, limits, [])
     try:
-        yield [descriptor]
+        return _watch(child, folder, limits, [descriptor])
     finally:
         os.close(descriptor)
 
