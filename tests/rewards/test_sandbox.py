@@ -4,12 +4,17 @@ import os
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import psutil
 import pytest
 
+from lit_difrl.errors import UserError
 from lit_difrl.rewards import GraderPool
+from lit_difrl.rewards.sandbox import launcher
 from lit_difrl.rewards.sandbox.confine import missing_protections
+from lit_difrl.rewards.sandbox.limits import Limits
+from lit_difrl.rewards.sandbox.watch import watch
 from tests.rewards.helpers import grade_code, stdio
 
 confined = pytest.mark.skipif(bool(missing_protections()), reason="needs seccomp and Landlock")
@@ -110,6 +115,24 @@ def test_a_program_that_is_starved_of_cpu_still_passes(pool):
         for rival in rivals:
             rival.kill()
             rival.wait()
+
+
+def test_a_run_is_watched_on_a_system_without_pidfd(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "pidfd_open", raising=False)
+    child = os.posix_spawnp("true", ["true"], {})
+    # Every child of this process counts against the limits, so they are out of reach.
+    limits = Limits(10**6, 10**6, 1, processes=10**6)
+    assert watch(child, str(tmp_path), limits)[:2] == (True, False)
+
+
+def test_a_missing_pytest_is_named_and_the_launcher_goes_on(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pytest", None)
+    worker = mock.Mock()
+    worker.recv.side_effect = [("", None, "pytest"), EOFError]
+    with pytest.raises(EOFError):
+        launcher._serve(worker)
+    (error,) = worker.send.call_args.args
+    assert isinstance(error, UserError) and "pip install pytest" in str(error)
 
 
 def test_the_environment_is_clean_and_each_run_starts_afresh(pool, scratch):
