@@ -33,7 +33,6 @@ class _Header(NamedTuple):
 
 def read_csv(lines: Iterable[str], name: str, columns: Collection[str]) -> Iterator[Record]:
     """`lines` are read more than once."""
-    lines = list(lines) if isinstance(lines, Iterator) else lines
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     top = list(islice(lines, _HEADER_WITHIN_LINES))
     if not any(line.strip() for line in top):

@@ -31,18 +31,6 @@ _UNREADABLE = {
 _HEAD_BYTES = 2**16
 
 
-def read_text(path: Path) -> str:
-    """The text of a UTF-8, UTF-16 or UTF-32 file, without its byte order mark."""
-    try:
-        content = path.read_bytes()
-        return content.decode(json.detect_encoding(content))
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line} is not UTF-8. Save the file as UTF-8.") from None
-
-
 def read_file(
     path: Path, encoding: str | None = None, columns: Collection[str] = ()
 ) -> Iterator[Record]:
@@ -77,7 +65,7 @@ def read_file(
             if not _is_json(path, start):
                 yield from read_csv(_Lines(text, path), str(path), columns)
             elif is_json_lines(start):
-                yield from read_json_lines(iter(_Lines(text, path)), str(path))
+                yield from read_json_lines(_Lines(text, path), str(path))
             else:
                 yield from read_json(text.read(), str(path))
     except UnicodeError:

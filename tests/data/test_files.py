@@ -2,7 +2,6 @@ import csv
 import gzip
 import io
 import json
-from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
@@ -13,7 +12,6 @@ from hypothesis import strategies as st
 from lit_difrl.data import files, json_files
 from lit_difrl.data.columns import MAX_PROMPT_CHARACTERS
 from lit_difrl.data.encoding import encode_prompt
-from lit_difrl.errors import UserError
 from tests.data.helpers import jsonl, load, numbered, prompt, refusal, write
 
 RECORDS = [
@@ -122,18 +120,6 @@ def test_the_settings_that_messages_suggest_work():
 
 def test_an_unknown_encoding_is_named():
     assert "encoding 'ansi' is unknown" in refusal(write(table(), "a.csv"), encoding="ansi")
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
-def test_read_text_reads_any_unicode(encoding):
-    assert files.read_text(Path(write("name: Zoë\n".encode(encoding), "a.yaml"))) == "name: Zoë\n"
-
-
-def test_read_text_names_what_it_cannot_read():
-    with pytest.raises(UserError, match="a.yaml, line 2 is not UTF-8"):
-        files.read_text(Path(write("a: 1\nname: Zoë\n".encode("cp1252"), "a.yaml")))
-    with pytest.raises(UserError, match="Cannot read b.yaml: No such file"):
-        files.read_text(Path("b.yaml"))
 
 
 def test_skipped_rows_are_counted_and_placed(caplog):
