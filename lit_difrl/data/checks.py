@@ -68,28 +68,24 @@ def check_gold(rows: Rows, pool: GraderPool) -> Iterator[str]:
 
 
 def find_repeats(train: Sequence[Rows], evaluation: Mapping[str, Rows]) -> Iterator[str]:
-    """Prompts are compared before templates, so that a changed instruction hides no leak."""
-    trained = np.empty(0, np.uint64)
     if train:
         prompts = np.concatenate([rows.table.index["prompt"] for rows in train])
-        trained = _distinct(prompts)
-        if repeats := len(prompts) - len(trained):
+        if repeats := _count_repeats(prompts):
             yield f"{repeats:,} of {len(prompts):,} training prompts are duplicates"
-    for name, rows in evaluation.items():
-        prompts = rows.table.index["prompt"]
-        of_the_set = f"of {len(prompts):,} prompts in evaluation set {name!r}"
-        if repeats := len(prompts) - len(_distinct(prompts)):
-            yield f"{repeats:,} {of_the_set} are duplicates"
-        if leaked := int(np.isin(prompts, trained).sum()):
-            yield f"{leaked:,} {of_the_set} are also in the training data"
+    yield from find_leaks("evaluation", evaluation, {"training": train})
 
 
-def find_test_leaks(test: Mapping[str, Rows], seen: Mapping[str, Sequence[Rows]]) -> Iterator[str]:
-    """`seen` has the rows that shaped or picked the model, under the name of their role."""
-    for name, rows in test.items():
+def find_leaks(
+    kind: str, sets: Mapping[str, Rows], seen: Mapping[str, Sequence[Rows]]
+) -> Iterator[str]:
+    """`seen` has the rows that shaped or picked the model, under the name of their role.
+
+    Prompts are compared before templates, so that a changed instruction hides no leak.
+    """
+    for name, rows in sets.items():
         prompts = rows.table.index["prompt"]
-        of_the_set = f"of {len(prompts):,} prompts in test set {name!r}"
-        if repeats := len(prompts) - len(_distinct(prompts)):
+        of_the_set = f"of {len(prompts):,} prompts in {kind} set {name!r}"
+        if repeats := _count_repeats(prompts):
             yield f"{repeats:,} {of_the_set} are duplicates"
         for role, sources in seen.items():
             found = [np.isin(prompts, source.table.index["prompt"]) for source in sources]
@@ -97,7 +93,7 @@ def find_test_leaks(test: Mapping[str, Rows], seen: Mapping[str, Sequence[Rows]]
                 yield f"{leaked:,} {of_the_set} are also in the {role} data"
 
 
-def _distinct(values: np.ndarray) -> np.ndarray:
+def _count_repeats(values: np.ndarray) -> int:
     """`np.unique` hashes, which takes over a second for a million prompts."""
     ordered = np.sort(values)
-    return ordered[np.append(True, ordered[1:] != ordered[:-1])]
+    return int((ordered[1:] == ordered[:-1]).sum())

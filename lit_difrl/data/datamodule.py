@@ -235,7 +235,7 @@ class DataModule(LightningDataModule):
                     seen[role].append(load_rows(source, split, warn=lambda _: None))
                 except UserError as error:
                     yield f"The test sets were not compared with all the {role} data: {error}"
-        yield from checks.find_test_leaks(tested, seen)
+        yield from checks.find_leaks("test", tested, seen)
 
 
 class _Batches:

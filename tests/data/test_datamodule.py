@@ -78,6 +78,18 @@ def test_setup_counts_duplicates_leaks_and_gold_that_cannot_be_parsed(caplog):
     assert "1 of 6 answers checked cannot be parsed" in caplog.text
 
 
+def test_a_leak_is_counted_once_however_many_sources_hold_it(caplog):
+    quiz = Source([*numbered(2), *numbered(1), *numbered(1, "new")])
+    data = DataModule([Source(numbered(1)), Source(numbered(2))], {"quiz": quiz})
+    data.setup("fit")
+    data.teardown("fit")
+    assert caplog.messages == [
+        "1 of 3 training prompts are duplicates",
+        "1 of 4 prompts in evaluation set 'quiz' are duplicates",
+        "3 of 4 prompts in evaluation set 'quiz' are also in the training data",
+    ]
+
+
 def test_grading_can_be_off_for_a_domain_in_training_only():
     data = DataModule([Source("lookup", limit=2)], ungraded_domains=["lookup"])
     data.setup("fit")
