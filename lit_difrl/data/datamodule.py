@@ -2,8 +2,10 @@
 
 import logging
 import re
+from collections import UserList
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count
 from typing import Any
 
@@ -23,6 +25,7 @@ from lit_difrl.rewards import GraderPool
 from lit_difrl.types import Batch, Grade, Response, Row
 
 log = logging.getLogger(__name__)
+_warn = rank_zero_only(log.warning)
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class EvalSet:
     """One entry of `data.eval` or `data.test`, loaded."""
 
     name: str
-    rows: Sequence[Row]
+    rows: Rows
     samples_per_prompt: int
     max_new_tokens: int | None
     fingerprint: str
@@ -80,8 +83,6 @@ class DataModule(LightningDataModule):
         self.eval_sets: list[EvalSet] = []
         self.test_sets: list[EvalSet] = []
         self._stream: PromptStream | None = None
-        self._eval_rows: dict[str, Rows] = {}
-        self._pool: GraderPool | None = None
         self._check_settings()
 
     def setup(self, stage: str) -> None:
@@ -94,23 +95,21 @@ class DataModule(LightningDataModule):
             self._stream = self._load_stream()
             fresh += self._stream.sources
         if stage != "test" and not self.eval_sets:
-            self._eval_rows = {name: self._load(s, "test") for name, s in self.eval.items()}
-            self.eval_sets = [_eval_set(n, s, self._eval_rows[n]) for n, s in self.eval.items()]
-            fresh += self._eval_rows.values()
+            self.eval_sets = [_load_set(name, source) for name, source in self.eval.items()]
+            fresh += [eval_set.rows for eval_set in self.eval_sets]
         if fresh:
             self._check_rows(fresh)
             trained = self._stream.sources if self._stream else []
-            _warn_of(checks.find_repeats(trained, self._eval_rows))
+            _warn_of(checks.find_repeats(trained, {s.name: s.rows for s in self.eval_sets}))
         if stage in ("fit", "test") and self.test and not self.test_sets:
-            tested = {name: self._load(source, "test") for name, source in self.test.items()}
-            self.test_sets = [_eval_set(n, s, tested[n]) for n, s in self.test.items()]
-            self._check_rows(list(tested.values()))
-            _warn_of(self._test_leaks(tested))
+            self.test_sets = [_load_set(name, source) for name, source in self.test.items()]
+            self._check_rows([test_set.rows for test_set in self.test_sets])
+            _warn_of(self._test_leaks())
 
     def teardown(self, stage: str) -> None:
-        if self._pool is not None:
-            self._pool.close()
-            self._pool = None
+        if "_graders" in vars(self):
+            self._graders.close()
+            del self._graders
 
     def on_exception(self, exception: BaseException) -> None:
         self.teardown("fit")
@@ -129,10 +128,10 @@ class DataModule(LightningDataModule):
         return _Batches(self)
 
     def val_dataloader(self) -> "_OneBatch":
-        return _OneBatch(self.eval_sets)
+        return _OneBatch([self.eval_sets] if self.eval_sets else [])
 
     def test_dataloader(self) -> "_OneBatch":
-        return _OneBatch(self.test_sets)
+        return _OneBatch([self.test_sets] if self.test_sets else [])
 
     def predict_dataloader(self) -> DataLoader[Any]:
         rows: Any = [row for eval_set in self.eval_sets for row in eval_set.rows]
@@ -154,21 +153,12 @@ class DataModule(LightningDataModule):
         `poll` is called several times a second, and may raise to abandon the work.
         """
         skipped = self.ungraded_domains if training else ()
-        wanted = [i for i, row in enumerate(rows) if row.graders and row.domain not in skipped]
-        grades = [Grade()] * len(rows)
-        if wanted:
-            found = self._graders.grade(
-                [rows[i] for i in wanted], [responses[i] for i in wanted], poll
-            )
-            for index, grade in zip(wanted, found, strict=True):
-                grades[index] = grade
-        return grades
+        rows = [replace(row, graders=()) if row.domain in skipped else row for row in rows]
+        return self._graders.grade(rows, responses, poll)
 
-    @property
+    @cached_property
     def _graders(self) -> GraderPool:
-        if self._pool is None:
-            self._pool = GraderPool(self.grader_workers)
-        return self._pool
+        return GraderPool(self.grader_workers)
 
     @property
     def _trained(self) -> list[Source]:
@@ -203,7 +193,7 @@ class DataModule(LightningDataModule):
         groups = [stage.train for stage in self.stages] or [self.train]
         # A source that several stages replay is read, and counted, once.
         distinct = {repr(source): source for group in groups for source in group}
-        loaded = {key: self._load(source, "train") for key, source in distinct.items()}
+        loaded = {key: load_rows(source, "train", warn=_warn) for key, source in distinct.items()}
         mixtures = [
             Mixture([loaded[repr(source)] for source in group], ordering, number)
             for number, group in enumerate(groups)
@@ -214,19 +204,16 @@ class DataModule(LightningDataModule):
             _warn(f"data.ungraded_domains: no training row has the domain {domain!r}")
         return stream
 
-    def _load(self, source: Source, split: str) -> Rows:
-        return load_rows(source, split, warn=_warn)
-
     def _check_rows(self, fresh: list[Rows]) -> None:
         if specs := [spec for rows in fresh for spec in rows.grader_specs]:
             self._graders.check(specs)
         _warn_of(note for rows in fresh for note in checks.check_gold(rows, self._graders))
 
-    def _test_leaks(self, tested: dict[str, Rows]) -> Iterator[str]:
+    def _test_leaks(self) -> Iterator[str]:
         """`test` reads the other sources for this alone, so it goes on without a missing one."""
         seen = {
             "training": list(self._stream.sources) if self._stream else [],
-            "validation": list(self._eval_rows.values()),
+            "validation": [eval_set.rows for eval_set in self.eval_sets],
         }
         roles = ("training", "train", self._trained), ("validation", "test", self.eval.values())
         for role, split, sources in roles:
@@ -235,7 +222,7 @@ class DataModule(LightningDataModule):
                     seen[role].append(load_rows(source, split, warn=lambda _: None))
                 except UserError as error:
                     yield f"The test sets were not compared with all the {role} data: {error}"
-        yield from checks.find_leaks("test", tested, seen)
+        yield from checks.find_leaks("test", {s.name: s.rows for s in self.test_sets}, seen)
 
 
 class _Batches:
@@ -253,22 +240,8 @@ class _Batches:
                 return
 
 
-class _OneBatch:
+class _OneBatch(UserList[list[EvalSet]]):
     """All sets at once. Lightning would take a plain list for several dataloaders."""
-
-    def __init__(self, sets: list[EvalSet]) -> None:
-        self._batches = [sets] if sets else []
-
-    def __len__(self) -> int:
-        return len(self._batches)
-
-    def __iter__(self) -> Iterator[list[EvalSet]]:
-        return iter(self._batches)
-
-
-@rank_zero_only
-def _warn(message: str) -> None:
-    log.warning("%s", message)
 
 
 @rank_zero_only
@@ -278,7 +251,8 @@ def _warn_of(notes: Iterable[str]) -> None:
         _warn(note)
 
 
-def _eval_set(name: str, given: Source, rows: Rows) -> EvalSet:
+def _load_set(name: str, given: Source) -> EvalSet:
+    rows = load_rows(given, "test", warn=_warn)
     caps = [form.max_new_tokens for form in rows.formats.values()]
     longest = None if None in caps else max(cap or 0 for cap in caps)
     source = rows.source
