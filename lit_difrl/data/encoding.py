@@ -1,10 +1,10 @@
 """Token ids of prompts and of reference responses."""
 
-import inspect
 import logging
 import re
 from dataclasses import replace
 from functools import cache
+from inspect import signature
 from os.path import commonprefix
 from typing import Any
 
@@ -115,12 +115,8 @@ def _check_options(tokenizer: Any, options: dict[str, Any]) -> None:
     """transformers hands any keyword to the template, so a misspelt one would do nothing."""
     template = str(options.get("chat_template") or tokenizer.chat_template)
     for name in options:
-        if name not in template and name not in _parameters(tokenizer):
+        if name not in template and name not in signature(tokenizer.apply_chat_template).parameters:
             _warn_once(f"chat_options: the chat template does not use {name!r}, so it does nothing")
-
-
-def _parameters(tokenizer: Any) -> set[str]:
-    return set(inspect.signature(tokenizer.apply_chat_template).parameters)
 
 
 @cache

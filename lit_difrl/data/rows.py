@@ -40,12 +40,8 @@ class Rows(Sequence[Row]):
             for kind in np.flatnonzero(np.bincount(self._kind_of_row)).tolist()
         }
         settings = [given_settings(self.formats[domain]) for domain in self.domains]
-        self.fingerprint = _digest([table.summary.fingerprint, repr(settings)])
+        self.fingerprint = digest([table.summary.fingerprint, repr(settings)])
         """Changes with what the rows say, and not with where their file is."""
-
-    @staticmethod
-    def joint_fingerprint(sources: Sequence["Rows"]) -> str:
-        return _digest(rows.fingerprint for rows in sources)
 
     @property
     def grader_specs(self) -> list[GraderSpec]:
@@ -156,5 +152,5 @@ def _with_pickled_graders(form: RowFormat) -> RowFormat:
     return form if graders == list(form.graders or ()) else replace(form, graders=graders)
 
 
-def _digest(parts: Iterable[str]) -> str:
+def digest(parts: Iterable[str]) -> str:
     return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()[:16]

@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from lit_difrl.data.rows import Rows
+from lit_difrl.data.rows import Rows, digest
 from lit_difrl.data.source import Stage
 from lit_difrl.errors import require
 from lit_difrl.types import Batch, Row
@@ -98,7 +98,7 @@ class PromptStream:
         """With stages, those of the first."""
         self.sources = list({id(rows): rows for m in mixtures for rows in m.sources}.values())
         self.row_count = sum(map(len, self.sources))
-        self.fingerprint = Rows.joint_fingerprint([r for m in mixtures for r in m.sources])
+        self.fingerprint = digest(rows.fingerprint for m in mixtures for rows in m.sources)
 
     def shuffle(self, seed: int) -> None:
         """Take the order that this seed gives."""
