@@ -37,6 +37,7 @@ from lit_difrl.schedules import Constant, LRSchedule
 from lit_difrl.trainer import hyperparameters, loop, saved_state
 from lit_difrl.trainer.backends import choose_backend
 from lit_difrl.trainer.network import choose_interface
+from lit_difrl.trainer.optimizer_changes import trial_optimizer
 from lit_difrl.trainer.watchdog import watch_ranks
 from lit_difrl.training.backend import Backend
 from lit_difrl.training.checks import check_decodings, check_routers, check_training
@@ -102,7 +103,7 @@ class DiffusionRL(LightningModule):
             "evaluation": evaluation,
             "update": update,
             "engine": engine,
-            "optimizer": saved_state.trial_optimizer(optimizer),
+            "optimizer": trial_optimizer(optimizer),
             "lr_schedule": self.lr_schedule,
         }
         self.save_hyperparameters(hyperparameters.describe(arguments))

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -16,9 +15,8 @@ from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_only
 
-from lit_difrl.bounds import Bounds, Positive, SignedWeight, Weight
 from lit_difrl.data.datamodule import DataModule
-from lit_difrl.errors import UserError, require_bounds
+from lit_difrl.errors import UserError
 from lit_difrl.policy import PolicyConfig
 from lit_difrl.runs.checkpoint_files import (
     FORMAT_VERSION,
@@ -26,7 +24,7 @@ from lit_difrl.runs.checkpoint_files import (
     optimizer_settings,
     own_state,
 )
-from lit_difrl.trainer.optimizer_changes import unfit_changes
+from lit_difrl.trainer.optimizer_changes import trial_optimizer, unfit_changes
 from lit_difrl.training.objective import Objective
 
 log = logging.getLogger(__name__)
@@ -134,29 +132,6 @@ def is_resume(trainer: Trainer) -> bool:
 
 def shapes(part: torch.nn.Module) -> dict[str, list[int]]:
     return {name: list(getattr(p, "ds_shape", p.shape)) for name, p in part.named_parameters()}
-
-
-_NUMBER = Annotated[float, Bounds(-math.inf, math.inf)]  # for some optimizers, infinity is "none"
-_NUMBERS = _NUMBER | tuple[_NUMBER, ...]
-_OPTIMIZER_BOUNDS = {
-    **dict.fromkeys(("lr", "weight_decay", "momentum"), Weight),
-    "dampening": SignedWeight,
-    "eps": Positive,  # or a weight with no gradient moves by 0 / 0
-}
-
-
-def trial_optimizer(make: OptimizerCallable) -> torch.optim.Optimizer:
-    """Over one weight: it shows the optimizer's class and settings, or what is wrong with them."""
-    groups: Any = [{"params": [torch.nn.Parameter(torch.ones(1, 1))]}]
-    try:
-        optimizer = make(groups)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise UserError(f"model.optimizer: {error}") from error
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise UserError(f"model.optimizer must give an optimizer, not {optimizer!r:.60}")
-    hints = {name: _OPTIMIZER_BOUNDS.get(name, _NUMBERS) for name in optimizer.defaults}
-    require_bounds("model.optimizer", hints, dict(optimizer.defaults))
-    return optimizer
 
 
 def _check_policy(saved: State, now: State, path: object) -> None:
