@@ -30,22 +30,16 @@ class Balance:
     """Of each token's loss."""
 
     @classmethod
+    @torch.no_grad()
     def measure(cls, share: Share, weight: float, step: Step) -> Balance:
         """All ranks must call this."""
-        chosen = experts_per_token(step.policy.model.config)
-        shape: list[int] = []
-
-        def choices(forward: Forward) -> Tensor:
-            logits = _router_logits(forward)
-            shape[:] = logits.shape[1:]
-            return logits.topk(chosen or 1).indices.short()
-
-        read = [x for x in step.read(share.own, choices, routed=True) if len(x)]
-        counts = [
-            torch.stack([layer.flatten().bincount(minlength=shape[1]) for layer in x.unbind(1)])
-            for x in read
-        ]
-        total = sum(step.ranks.gather(sum(counts, torch.tensor(0))), torch.tensor(0))
+        chosen, counts = experts_per_token(step.policy.model.config) or 1, torch.tensor(0)
+        for packed in step.micro_batches(share.own, step.policy, step.backend.sharded):
+            logits = _router_logits(Forward.run(step.policy, packed, step.backend, routed=True))
+            picks = torch.zeros_like(logits).scatter_(-1, logits.topk(chosen).indices, 1)
+            counts = counts + picks.count_nonzero(0).cpu()
+            step.work["forward"] += len(packed.token_ids)
+        total = sum(step.ranks.gather(counts), torch.tensor(0))
         tokens = sum(example.size for example in share.everyone)
         return cls((total / tokens).to(step.backend.device), weight / tokens)
 

@@ -116,7 +116,6 @@ class Step:
         work: Callable[[Forward], Tensor],
         model: Policy | None = None,
         causal: bool = False,
-        routed: bool = False,
     ) -> list[Tensor]:
         """For each example, `work`'s rows at its scored tokens. All ranks must call this.
 
@@ -125,12 +124,11 @@ class Step:
             work: Gives a row for each scored token of a micro-batch.
             model: None: the policy.
             causal: Run the model autoregressively, on the clean tokens alone.
-            routed: Keep the routers' logits.
         """
         results: dict[Example, Tensor] = {}
         model = model or self.policy
         for packed in self.micro_batches(examples, model, self.backend.sharded, causal):
-            rows = work(Forward.run(model, packed, self.backend, routed)).cpu()
+            rows = work(Forward.run(model, packed, self.backend)).cpu()
             self.work["forward"] += len(packed.token_ids)
             sizes = [len(read.index) for read in packed.reads]
             for read, values in zip(packed.reads, rows.split(sizes), strict=True):
