@@ -234,7 +234,7 @@ class DiffusionRL(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[checkpoint_files.KEY] = self.identity() | {
-            "updater": self.updater.state_dict(),
+            "updater": {"skipped_in_a_row": self.updater.skipped_in_a_row},
             "idle_steps": self.idle_steps.causes,
             "frozen": {name: x.state_dict() for name, x in self.objective.frozen_models().items()},
             "metrics": {name: float(value) for name, value in self.metrics.items()},
@@ -248,7 +248,7 @@ class DiffusionRL(LightningModule):
             scheduled = checkpoint.get(checkpoint_files.SCHEDULED_BLOCK_SIZE)
             self.policy.block_size = scheduled or self.policy.block_size
             return
-        self.updater.load_state_dict(saved["updater"])
+        self.updater.skipped_in_a_row = saved["updater"]["skipped_in_a_row"]
         if saved_state.is_resume(self.trainer):  # a fork must make an update of its own
             self.idle_steps = IdleSteps(saved.get("idle_steps"))
         self.metrics.update(saved["metrics"])

@@ -71,9 +71,6 @@ class ModelJudge:
             raise UserError(f"Cannot load the judge {self.name}: {first_line(error)}") from error
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
 
-    def vote(self, cases: list[Case], device: torch.device) -> list[int]:
-        return [read_vote(reply) for reply in self.replies(cases, device)]
-
     def replies(self, cases: list[Case], device: torch.device) -> list[str]:
         self.model.to(device)
         starts = range(0, len(cases), self.batch_size)

@@ -14,7 +14,7 @@ from lit_difrl.bounds import Count, Divisor, Limit
 from lit_difrl.errors import UserError, require
 from lit_difrl.objectives.advantages import Values, group_advantages, on_last_round
 from lit_difrl.objectives.groups import Episode
-from lit_difrl.objectives.judge import Case, ModelJudge
+from lit_difrl.objectives.judge import Case, ModelJudge, read_vote
 from lit_difrl.training.step import Step
 from lit_difrl.types import Configurable, Row
 
@@ -103,7 +103,7 @@ class ProcessReward(Configurable):
                 key = step.key(sample.slot, sample.index, cut.length, vote, "judge")
                 cases.append(Case(sample.row, prefix, key))
         if self.judge:
-            votes = self.judge.vote(cases, step.backend.device)
+            votes = [read_vote(reply) for reply in self.judge.replies(cases, step.backend.device)]
         else:
             votes = [self._ask_function(case) for case in cases]
         return [votes[start : start + self.votes] for start in range(0, len(votes), self.votes)]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -98,12 +98,6 @@ class Updater:
         for share in self._prepare(objective, samples, step, None, 1)[0]:
             losses = self._fit(partial(self._run, objective, share, step, probe=False), step)
             _log_losses(objective, losses, step)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"skipped_in_a_row": self.skipped_in_a_row}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.skipped_in_a_row = state["skipped_in_a_row"]
 
     def _prepare(
         self,
