@@ -64,10 +64,8 @@ class ESPO(GroupRelative):
         return Example(sample, States.join(states), {"scale": scale})
 
     def sequence_loss(self, scores: Scores, step: Step) -> Tensor:
-        log_ratio, advantage = (
-            (scores.current - scores.old) / scores.lengths,
-            scores.data["advantage"],
-        )
+        log_ratio = (scores.current - scores.old) / scores.lengths
+        advantage = scores.data["advantage"]
         gain = clipped_gain(log_ratio, advantage, self.clip_low, self.clip_high, step)
         if not self.kl_weight:
             return -gain

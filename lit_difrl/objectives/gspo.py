@@ -38,8 +38,6 @@ class GSPO(GroupRelative):
         return Example(sample, step.blocks(sample).rounds(once=True))
 
     def sequence_loss(self, scores: Scores, step: Step) -> Tensor:
-        log_ratio, advantage = (
-            (scores.current - scores.old) / scores.lengths,
-            scores.data["advantage"],
-        )
+        log_ratio = (scores.current - scores.old) / scores.lengths
+        advantage = scores.data["advantage"]
         return -clipped_gain(log_ratio, advantage, self.clip_low, self.clip_high, step)

@@ -210,10 +210,7 @@ class PolicyGradient(Objective):
         if scored_values is not None:
             values[example.places] = scored_values.numpy()
         rounds = example.sample.trajectory.rounds[: len(rewards)]
-        found = (
-            values,
-            *returns_and_advantages(rounds, rewards, values, self.gamma, self.gae_lambda),
-        )
-        example.data.update(
-            zip(("value", "return", "advantage"), map(example.pick, found), strict=True)
-        )
+        gamma, lam = self.gamma, self.gae_lambda
+        returns, advantages = returns_and_advantages(rounds, rewards, values, gamma, lam)
+        found = {"value": values, "return": returns, "advantage": advantages}
+        example.data |= {name: example.pick(row) for name, row in found.items()}
