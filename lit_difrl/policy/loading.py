@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -92,12 +91,15 @@ def _load_student(info: ModelInfo, config: PolicyConfig, dtype: torch.dtype) -> 
         model.config._attn_implementation = IMPLEMENTATION
         stop_ids = find_stop_ids(tokenizer, model.generation_config)
         mask_id = find_mask_id(info, tokenizer, stop_ids, config.mask_token_id)
-        if is_new := mask_id is None:
-            _require_rows(info, len(tokenizer))
+        is_new, rows = mask_id is None, info.config.vocab_size
         if mask_id is None:
-            mask_id = info.config.vocab_size if drafter else len(tokenizer)
-        build = partial(
-            Policy,
+            if len(tokenizer) > rows:
+                raise UserError(
+                    f"The tokenizer of {info.name} has {len(tokenizer)} tokens, but the model "
+                    f"embeds only {rows}. Use the tokenizer that it was trained with."
+                )
+            mask_id = rows if drafter else len(tokenizer)
+        policy = Policy(
             model,
             tokenizer,
             architecture=architecture,
@@ -111,18 +113,16 @@ def _load_student(info: ModelInfo, config: PolicyConfig, dtype: torch.dtype) -> 
             layout=Layout.read(info) if info.family.keeps_layout else None,
             respelled=info.respelled,
         )
-        with probe.probing(), probe.in_fp32(probed := build()):
-            probe.require_same_logits(probed)
+        with probe.probing(), probe.in_fp32(policy):
+            probe.require_same_logits(policy)
         if not drafter:
             if is_new:
-                _start_at_mean(model, mask_id)
+                _start_at_mean(policy)
             name_mask_token(tokenizer, mask_id)
         if config.gradient_checkpointing:
             checkpoint_activations(model)
-        policy = build(
-            adapter=Adapter(model, config.lora, mask_id) if config.lora else None,
-            drafter=_load_drafter(model, info, drafter) if drafter else None,
-        )
+        policy.adapter = Adapter(model, config.lora, mask_id) if config.lora else None
+        policy.drafter = _load_drafter(model, info, drafter) if drafter else None
     return policy.to(dtype).eval()
 
 
@@ -209,18 +209,11 @@ def _load_model(info: ModelInfo, dtype: torch.dtype) -> Any:
     return model
 
 
-def _require_rows(info: ModelInfo, tokens: int) -> None:
-    if tokens > info.config.vocab_size:
-        raise UserError(
-            f"The tokenizer of {info.name} has {tokens} tokens, but the model embeds only "
-            f"{info.config.vocab_size}. Use the tokenizer that it was trained with."
-        )
-
-
 @torch.no_grad()
-def _start_at_mean(model: Any, mask_id: int) -> None:
+def _start_at_mean(policy: Policy) -> None:
     """Set the new token's rows to the mean of all before them, adding a row if none is spare."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    model, mask_id = policy.model, policy.mask_id
+    embedding, head = model.get_input_embeddings(), policy.head
     tied = head.weight is embedding.weight
     for layer in (embedding,) if tied else (embedding, head):
         # Summed in fp64, so that the number of threads cannot change the result.
@@ -232,4 +225,4 @@ def _start_at_mean(model: Any, mask_id: int) -> None:
         head.weight = embedding.weight
     rows = len(embedding.weight)
     model.config.vocab_size = model.vocab_size = model.base_model.vocab_size = rows
-    embedding.num_embeddings = head.out_features = rows
+    embedding.num_embeddings = head.out_features = policy.vocab_size = rows

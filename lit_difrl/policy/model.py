@@ -6,6 +6,7 @@ Shapes: T packed tokens, H hidden size.
 from __future__ import annotations
 
 import copy
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -53,15 +54,14 @@ class Policy(nn.Module):
         stop_ids: tuple[int, ...],
         context: int,
         autoregressive: bool,
-        adapter: Adapter | None = None,
         drafter: DraftNetwork | None = None,
         layout: Layout | None = None,
         respelled: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self.model: Any = model
-        self.adapter, self.drafter = adapter, drafter
-        self.tokenizer = tokenizer
+        self.adapter: Adapter | None = None
+        self.tokenizer, self.drafter = tokenizer, drafter
         self.source = source
         """The Hub id or folder that it was loaded from."""
         self.block_size = block_size
@@ -199,21 +199,9 @@ class Policy(nn.Module):
             rounded = buffer.is_floating_point() and not name.endswith(_KEPT_IN_FP32)
             _set_buffer(model, name, buffer.to(device, dtype if rounded else None, copy=True))
         model.generation_config = copy.deepcopy(self.model.generation_config)
-        plain = Policy(
-            model,
-            self.tokenizer,
-            architecture=self.architecture,
-            source=self.source,
-            block_size=self.block_size,
-            shift=self.shift,
-            mask_id=self.mask_id,
-            stop_ids=self.stop_ids,
-            context=self.context,
-            autoregressive=self.autoregressive,
-            drafter=drafter,
-            layout=self.layout,
-            respelled=self.respelled,
-        )
+        # Each of its arguments is kept as the attribute of that name.
+        arguments = {name: getattr(self, name) for name in inspect.signature(Policy).parameters}
+        plain = Policy(**arguments | {"model": model, "drafter": drafter})
         return plain.requires_grad_(False).eval()
 
     def sampling_copy(self, dtype: torch.dtype, device: torch.device, gather: Gather) -> Policy:
