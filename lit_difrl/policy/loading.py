@@ -5,14 +5,14 @@ from __future__ import annotations
 import copy
 import pickle
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig
 
 from lit_difrl.errors import UserError
@@ -136,13 +136,8 @@ def _load_drafter(model: Any, info: ModelInfo, config: Drafter) -> DraftNetwork:
             "the weights that its source had. Set `source` in its config.json to that model, or "
             "train a new drafter."
         )
-    own, weights = drafter.parameters(), saved.weights()
-    require_matching_tensors(
-        saved.name,
-        missing=own.keys() - weights.keys(),
-        unexpected=weights.keys() - own.keys(),
-        misshapen=[name for name in own.keys() & weights if own[name].shape != weights[name].shape],
-    )
+    weights = saved.weights()
+    require_same_shapes(saved.name, drafter.parameters(), weights)
     model.load_state_dict(weights, strict=False)
     return drafter
 
@@ -170,6 +165,13 @@ def require_matching_tensors(
             f"The tensors of {owner} do not match the model's config: {'; '.join(problems)}. "
             "Check that both come whole from the same model."
         )
+
+
+def require_same_shapes(owner: str, own: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> None:
+    # ZeRO-3 empties `shape`.
+    shapes = {name: getattr(x, "ds_shape", x.shape) for name, x in own.items()}
+    misshapen = [name for name in own.keys() & given if given[name].shape != shapes[name]]
+    require_matching_tensors(owner, own.keys() - given, given.keys() - own, misshapen)
 
 
 def _load_model(info: ModelInfo, dtype: torch.dtype) -> Any:

@@ -23,7 +23,7 @@ from lit_difrl.policy import custom_generate, drafter_folder, peft_folder, sdar
 from lit_difrl.policy.card import Scores, model_card
 from lit_difrl.policy.hub import first_line, quiet
 from lit_difrl.policy.inspection import FORMAT_KEY, FORMAT_VERSION
-from lit_difrl.policy.loading import require_matching_tensors
+from lit_difrl.policy.loading import require_same_shapes
 from lit_difrl.policy.lora import source_parameters
 from lit_difrl.policy.model import Policy
 
@@ -125,16 +125,7 @@ def _checked_tensors(policy: Policy, weights: dict[str, Tensor]) -> dict[str, Te
     if policy.model.config.tie_word_embeddings:
         head = next(name for name, layer in policy.model.named_modules() if layer is policy.head)
         weights.pop(f"{head}.weight", None)
-    shapes = {
-        name: getattr(parameter, "ds_shape", parameter.shape)  # ZeRO-3 empties `shape`
-        for name, parameter in source_parameters(policy.model).items()
-    }
-    require_matching_tensors(
-        "the model to save",
-        missing=shapes.keys() - weights.keys(),
-        unexpected=weights.keys() - shapes.keys(),
-        misshapen=[name for name in shapes.keys() & weights if weights[name].shape != shapes[name]],
-    )
+    require_same_shapes("the model to save", source_parameters(policy.model), weights)
     return _apart(weights)
 
 
