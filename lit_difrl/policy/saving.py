@@ -88,10 +88,9 @@ def save_policy(
         "generation_config.json": _as_json(own | json.loads(generation.to_json_string())),
         **texts,
     }
-    with _replacing(Path(folder)) as staging, quiet():
+    with _replacing(Path(folder), files) as staging, quiet():
         save_torch_state_dict(tensors, staging, metadata={"format": "pt"})
         _save_tokenizer(policy.tokenizer, staging)
-        _write_texts(staging, files)
 
 
 def _save_drafter(
@@ -103,22 +102,13 @@ def _save_drafter(
         raise UserError(f"{folder} holds the drafter's source model. Choose a new folder.")
     source = policy.source, drafter.revision, drafter.source_digest
     entry = drafter_folder.config_entry(drafter.config, *source, policy.tokenizer.chat_template)
-    with _replacing(folder) as staging:
-        own = {name: tensors[name].contiguous() for name in drafter.parameters()}
+    own = {name: tensors[name] for name in drafter.parameters()}
+    config = {} if as_peft else {"config.json": _as_json({FORMAT_KEY: entry})}
+    with _replacing(folder, config | texts) as staging:
         if as_peft:
             peft_folder.write(policy, own, staging)
         else:
             save_file(own, staging / drafter_folder.WEIGHTS)
-            texts = {"config.json": _as_json({FORMAT_KEY: entry}), **texts}
-        _write_texts(staging, texts)
-
-
-def _write_texts(staging: Path, files: Mapping[str, str]) -> None:
-    for name, text in files.items():
-        (staging / name).parent.mkdir(exist_ok=True)
-        (staging / name).write_text(text, encoding="utf-8")
-    for shard in staging.glob("*.safetensors"):  # safetensors lets only their owner read them
-        shutil.copymode(staging / "README.md", shard)
 
 
 def _checked_tensors(policy: Policy, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -186,8 +176,8 @@ def _as_json(config: dict[str, Any]) -> str:
 
 
 @contextmanager
-def _replacing(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder beside `folder`, which takes its place if the block finishes."""
+def _replacing(folder: Path, texts: Mapping[str, str]) -> Iterator[Path]:
+    """Yield an empty folder. If the block finishes, it gains `texts` and takes `folder`'s place."""
     target = folder.expanduser().resolve()
     staging, old = (target.parent / f".{target.name}.{suffix}" for suffix in ("partial", "old"))
     try:
@@ -201,6 +191,11 @@ def _replacing(folder: Path) -> Iterator[Path]:
             shutil.rmtree(leftover, ignore_errors=True)
         staging.mkdir(parents=True)
         yield staging
+        for name, text in texts.items():
+            (staging / name).parent.mkdir(exist_ok=True)
+            (staging / name).write_text(text, encoding="utf-8")
+        for shard in staging.glob("*.safetensors"):  # safetensors lets only their owner read them
+            shutil.copymode(staging / "README.md", shard)
         for path in filter(Path.is_file, staging.rglob("*")):
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
