@@ -40,11 +40,7 @@ class Adapter(nn.Module):
             torch.default_generator.manual_seed(_SEED)
             peft.inject_adapter_in_model(settings, model, adapter_name=_NAME)
         # A plain dict: the model owns these layers, and must be the only one to register them.
-        self.layers: dict[str, Any] = {
-            name: layer
-            for name, layer in model.named_modules()
-            if isinstance(layer, peft.tuners.lora.LoraLayer)
-        }
+        self.layers: dict[str, Any] = {name: model.get_submodule(name) for name in targets}
         self.lora, self.mask_id = lora, mask_id
         table = model.get_input_embeddings()
         self.table_name = next(name for name, layer in model.named_modules() if layer is table)

@@ -27,10 +27,8 @@ def probing() -> Iterator[None]:
     """A model that raises when it is probed cannot be run our way either."""
     try:
         yield
-    except Unsupported:
-        raise
     except Exception as error:  # a model's own code can raise anything
-        if is_out_of_memory(error):
+        if isinstance(error, Unsupported) or is_out_of_memory(error):
             raise
         raise Unsupported(f"its forward fails: {first_line(error)}") from error
 

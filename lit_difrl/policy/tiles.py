@@ -28,9 +28,9 @@ class Tile:
         """This tile's part of [T, H, D], with heads first as torch's attention takes it."""
         return x[self.queries].transpose(0, 1)[None]
 
-    def inputs(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        seen = (x.index_select(0, self.keys).transpose(0, 1)[None] for x in (key, value))
-        return [self.rows(query), *seen]
+    def inputs(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        key, value = (x.index_select(0, self.keys).transpose(0, 1)[None] for x in (key, value))
+        return self.rows(query), key, value
 
     def bias(self, dtype: torch.dtype) -> Tensor:
         return torch.where(self.mask, 0.0, -torch.inf).to(dtype)
@@ -66,11 +66,6 @@ def attend_densely(
         return scores.masked_fill(~seen, -torch.inf).softmax(-1).to(value.dtype) @ value
 
 
-def _attend(tile: Tile, inputs: list[Tensor], scoring: tuple[float, float | None]) -> Tensor:
-    query, key, value = inputs
-    return attend_densely(query, key, value, tile.mask, *scoring)
-
-
 class AttendAnywhere(torch.autograd.Function):
     """For any device. The backward pass runs each tile's forward again."""
 
@@ -80,7 +75,7 @@ class AttendAnywhere(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(query, key, value)
         ctx.scoring, ctx.tiles = scoring, tiles
-        outputs = (_attend(tile, tile.inputs(query, key, value), scoring) for tile in tiles)
+        outputs = (attend_densely(*x.inputs(query, key, value), x.mask, *scoring) for x in tiles)
         return torch.cat([_tokens_first(output) for output in outputs])
 
     @staticmethod
@@ -88,10 +83,10 @@ class AttendAnywhere(torch.autograd.Function):
         query, key, value = (x.detach() for x in ctx.saved_tensors)
 
         def gradients(tile: Tile) -> Sequence[Tensor]:
-            inputs = [x.requires_grad_() for x in tile.inputs(query, key, value)]
+            q, k, v = (x.requires_grad_() for x in tile.inputs(query, key, value))
             with torch.enable_grad():
-                output = _attend(tile, inputs, ctx.scoring)
-            return torch.autograd.grad(output, inputs, tile.rows(grad))
+                output = attend_densely(q, k, v, tile.mask, *ctx.scoring)
+            return torch.autograd.grad(output, (q, k, v), tile.rows(grad))
 
         return _summed(ctx.tiles, map(gradients, ctx.tiles), query, key)
 
