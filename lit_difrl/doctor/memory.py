@@ -123,26 +123,25 @@ def remedies(work: Workload, place: Placement, host_bytes: float) -> list[str] |
         return found.peak - place.gpu_bytes if place.gpu_bytes else found.host - host_bytes
 
     taken: list[str] = []
-    for number in range(len(list(_changes(work, place)))):
-        if excess(work, place) <= 0:
-            break
-        setting, *changed = list(_changes(work, place))[number]
-        if excess(*changed) < excess(work, place):  # type: ignore[arg-type]
+    for setting, of_work, of_place in _changes(work, place):
+        changed = replace(work, **of_work), replace(place, **of_place)
+        if max(excess(*changed), 0) < excess(work, place):
             taken.append(setting)
-            work, place = changed  # type: ignore[assignment]
+            work, place = changed
     return taken if excess(work, place) <= 0 else None
 
 
-def _changes(work: Workload, place: Placement) -> Iterator[tuple[str, Workload, Placement]]:
-    yield "--model.policy.gradient_checkpointing true", replace(work, checkpointing=True), place
-    sharded = replace(place, stage=3) if place.ranks > 1 else place
-    yield "--config deepspeed_zero3", work, sharded
+def _changes(work: Workload, place: Placement) -> Iterator[tuple[str, dict, dict]]:
+    """Each setting, with the fields of the workload and of the placement that it changes."""
+    yield "--model.policy.gradient_checkpointing true", {"checkpointing": True}, {}
+    if place.ranks > 1:
+        yield "--config deepspeed_zero3", {}, {"stage": 3}
     tokens = min(work.micro_batch_tokens, max(work.micro_batch_tokens // 4, SMALLEST_MICRO_BATCH))
-    smaller = replace(work, micro_batch_tokens=tokens)
-    yield f"--model.update.micro_batch_tokens {tokens}", smaller, place
+    yield f"--model.update.micro_batch_tokens {tokens}", {"micro_batch_tokens": tokens}, {}
     helpers = tuple(replace(helper, offload=True) for helper in work.helpers)
-    yield "`offload: true` in the objective", replace(work, helpers=helpers), place
-    modest = replace(work, engine=replace(work.engine, max_active=min(16, work.engine.max_active)))
-    yield "--model.engine.max_active 16", modest, place
-    offloaded = replace(place, stage=3, offload_optimizer=True, offload_parameters=True)
-    yield "--config deepspeed_offload", work, offloaded if place.gpu_bytes else place
+    yield "`offload: true` in the objective", {"helpers": helpers}, {}
+    engine = replace(work.engine, max_active=min(16, work.engine.max_active))
+    yield "--model.engine.max_active 16", {"engine": engine}, {}
+    if place.gpu_bytes:
+        offloaded = {"stage": 3, "offload_optimizer": True, "offload_parameters": True}
+        yield "--config deepspeed_offload", {}, offloaded

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from lit_difrl.data.datamodule import DataModule
-from lit_difrl.doctor.sizes import Sizes, measure
+from lit_difrl.doctor.sizes import Sizes
 from lit_difrl.module import DiffusionRL
 from lit_difrl.objectives import Draft, Objective
 from lit_difrl.policy import inspect_model
@@ -68,7 +68,7 @@ class Workload:
 def workload_of(module: DiffusionRL, data: DataModule, evaluates: bool) -> Workload:
     config, objective = module.policy_config, module.objective
     info, terms = inspect_model(config.name, config.revision), [x for *_, x in objective.parts()]
-    policy = measure(config.name, config.revision, config.lora or config.drafter)
+    policy = Sizes(config.name, config.revision, config.lora or config.drafter)
     prompt = min(data.max_prompt_tokens or USUAL_TOKENS, policy.context)
     response = USUAL_TOKENS if objective.offline else module.rollout.max_new_tokens
     rollout = data.prompts_per_step * module.samples_per_prompt
@@ -112,14 +112,13 @@ def _rounds(term: Objective, block_size: int) -> float:
 
 def _helpers(objective: Objective, policy: Sizes, has_adapter: bool) -> list[Helper]:
     found = [
-        Helper(role, measure(model.name) if model.name else policy, model.offload)
+        Helper(role, Sizes(model.name) if model.name else policy, model.offload)
         for role, model in objective.frozen_models().items()
         if model.name or not has_adapter
     ]
-    judges = [
-        getattr(getattr(x, "process_reward", None), "judge", None) for *_, x in objective.parts()
-    ]
-    return found + [Helper("judge", measure(x.name), x.offload) for x in judges if x]
+    rewards = [getattr(x, "process_reward", None) for *_, x in objective.parts()]
+    judges = [getattr(x, "judge", None) for x in rewards]
+    return found + [Helper("judge", Sizes(x.name), x.offload) for x in judges if x]
 
 
 def _optimizer_states(module: DiffusionRL) -> int:

@@ -35,12 +35,14 @@ def projections(model: Any, targets: Collection[str]) -> dict[str, nn.Module]:
     found = {
         name: layer
         for name, layer in model.named_modules()
-        if type(layer) in (nn.Linear, Conv1D)
-        and any(part.isdigit() for part in name.split("."))
-        and wanted(name)
+        if type(layer) in (nn.Linear, Conv1D) and in_a_layer(name) and wanted(name)
     }
     require("targets", (bool(found), f"this model's layers have none of {', '.join(targets)}"))
     return found
+
+
+def in_a_layer(name: str) -> bool:
+    return any(part.isdigit() for part in name.split("."))
 
 
 def is_transposed(layer: nn.Module) -> bool:

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.shapes import qwen3_config
 from lit_difrl.cli.planning import planned
-from lit_difrl.doctor.sizes import measure
+from lit_difrl.doctor.sizes import Sizes
 from lit_difrl.policy import Lora, PolicyConfig, load_policy
 from lit_difrl.sampling.kernels import cpu
 from tests.runs import Run, lit_difrl
@@ -70,7 +70,7 @@ def test_a_run_that_does_not_fit_is_told_what_would(tmp_path):
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "gpt2"])
 def test_the_sizes_are_those_of_the_loaded_model(tmp_path, family):
     folder, lora = str(tiny_model(tmp_path, family, vocab_size=264)), Lora(rank=3)
-    sizes, policy = measure(folder, None, lora), load_policy(PolicyConfig(folder, lora=lora))
+    sizes, policy = Sizes(folder, None, lora), load_policy(PolicyConfig(folder, lora=lora))
     weights = list(policy.model.parameters())
     assert sizes.weights == sum(x.numel() for x in weights)
     assert sizes.trainable == sum(x.numel() for x in weights if x.requires_grad)
