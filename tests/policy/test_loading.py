@@ -42,6 +42,16 @@ def test_a_new_mask_starts_at_the_mean_in_a_spare_or_new_row(tmp_path, rows, row
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), before, rtol=0, atol=0)
 
 
+def test_a_new_row_widens_the_policy_and_too_few_rows_are_refused(tmp_path):
+    assert load(tiny_model(tmp_path / "a", vocab_size=TOKENS)).vocab_size == TOKENS + 1
+    folder = tiny_model(tmp_path / "b", vocab_size=TOKENS)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<more>"])
+    tokenizer.save_pretrained(folder)
+    with pytest.raises(UserError, match=f"{TOKENS + 1} tokens, but the model embeds only {TOKENS}"):
+        load(folder)
+
+
 def test_the_mask_is_the_checkpoints_then_the_settings_and_never_the_pad(tmp_path):
     tiny_model(tmp_path)
     assert load(tmp_path, mask_token_id=262).mask_id == 262
