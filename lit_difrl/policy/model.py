@@ -201,7 +201,8 @@ class Policy(nn.Module):
         model.generation_config = copy.deepcopy(self.model.generation_config)
         # Each of its arguments is kept as the attribute of that name.
         arguments = {name: getattr(self, name) for name in inspect.signature(Policy).parameters}
-        plain = Policy(**arguments | {"model": model, "drafter": drafter})
+        arguments.update(model=model, drafter=drafter)
+        plain = Policy(**arguments)
         return plain.requires_grad_(False).eval()
 
     def sampling_copy(self, dtype: torch.dtype, device: torch.device, gather: Gather) -> Policy:
