@@ -64,7 +64,7 @@ _EPILOG = (
 
 
 class Command(LightningCLI):
-    """Parses the arguments and builds the module, the data and the trainer."""
+    """Parses the arguments and builds the module and the data. A command adds its Trainer."""
 
     parser: Parser
     name: str
@@ -132,7 +132,6 @@ class Command(LightningCLI):
                 twice = type(callback) is getattr(callbacks, name)
                 advice = f"{name} is always there. Set its options under `{name.lower()}:` instead"
                 require("trainer.callbacks", (not twice, advice))
-        self.trainer = self.instantiate_trainer()
 
     @property
     def given_folder(self) -> Path | None:

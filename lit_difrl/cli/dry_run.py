@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ProgressBar
 
 from lit_difrl.callbacks.checkpoints import Checkpoints
+from lit_difrl.cli.command import Command
 from lit_difrl.data.encoding import encode_prompt
 from lit_difrl.display.commands import short_path
 from lit_difrl.display.numbers import count
@@ -21,7 +23,7 @@ from lit_difrl.runs import checkpoint_files
 from lit_difrl.runs import folder as folders
 from lit_difrl.trainer import saved_state
 
-ONE_CPU: dict[str, Any] = {
+_ONE_CPU: dict[str, Any] = {
     "accelerator": "cpu",
     "strategy": "auto",
     "devices": 1,
@@ -34,6 +36,19 @@ ONE_CPU: dict[str, Any] = {
 """Trainer settings for a login node, which has none of the job's devices."""
 
 
+def dry_run(command: Command, folder: Path, start: Path | None, callbacks: list[Callback]) -> None:
+    folders.require_free(folder, start, command.config.ckpt_path == "last")
+    precision = command.config.trainer.precision
+    trainer = command.build_trainer(
+        **_ONE_CPU,
+        precision="bf16-mixed" if precision == "bf16-true" else precision,
+        default_root_dir=folder,
+        callbacks=[DryRun(start), *(c for c in callbacks if not isinstance(c, ProgressBar))],
+    )
+    with suppress(_Checked):
+        trainer.fit(command.model, datamodule=command.datamodule)
+
+
 class _Checked(Exception):
     """Leaves `fit` before its first step."""
 
@@ -43,10 +58,6 @@ class DryRun(Callback):
 
     def __init__(self, start: Path | None) -> None:
         self._start = start
-
-    def run(self, trainer: Trainer, module: DiffusionRL, data: Any) -> None:
-        with suppress(_Checked):
-            trainer.fit(module, datamodule=data)
 
     def on_fit_start(self, trainer: Trainer, module: DiffusionRL) -> None:
         folder, data, total = Path(trainer.default_root_dir), module.data, module.total_steps

@@ -8,15 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser
 from lightning.pytorch.utilities import rank_zero_only
 
 from lit_difrl.callbacks.run_folder import RunFolder
 from lit_difrl.callbacks.trackers import Tracker
 from lit_difrl.cli.command import AFTER_USERS, BEFORE_USERS, Command
-from lit_difrl.cli.dry_run import ONE_CPU, DryRun
+from lit_difrl.cli.dry_run import dry_run
 from lit_difrl.cli.messages import plain_messages
 from lit_difrl.cli.planning import verdict_on
 from lit_difrl.cli.test import Test
@@ -33,8 +31,8 @@ log = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> None:
-    with plain_messages(), ExitStack() as cleanup:
-        Fit(argv, cleanup).run()
+    with plain_messages():
+        Fit(argv).run()
 
 
 class Fit(Command):
@@ -45,10 +43,6 @@ class Fit(Command):
         "A checkpoint of another run forks that run."
     )
 
-    def __init__(self, argv: list[str], cleanup: ExitStack) -> None:
-        self._cleanup = cleanup
-        super().__init__(argv)
-
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
             "--dry-run",
@@ -58,25 +52,34 @@ class Fit(Command):
         )
         super().add_arguments_to_parser(parser)
 
-    def instantiate_trainer(self, **_: object) -> Trainer:
+    def run(self) -> None:
         self._check_update()
         given, asked = self.given_folder, self.config.ckpt_path
-        self.start = folders.starting_checkpoint(asked, given)
+        start = folders.starting_checkpoint(asked, given)
         folder = given or folders.new_folder_name(next(iter(self.config_files), None))
         callbacks = [*self.built_in(*BEFORE_USERS), *self.users("callbacks")]
         callbacks += self.built_in(*AFTER_USERS)
         if self.config.dry_run:
-            return self._dry_trainer(folder, callbacks)
-        if self.config.trainer.fast_dev_run:
-            folder = given = Path(self._cleanup.enter_context(TemporaryDirectory()))
-        metrics = MetricsFile(folder)
-        run_folder = RunFolder(metrics, not given, self.start, asked == "last", self._dump)
-        self._cleanup.callback(run_folder.release)
-        return self.build_trainer(
-            default_root_dir=folder,
-            logger=[metrics, *self.users("logger")],
-            callbacks=[run_folder, *callbacks],
-        )
+            return dry_run(self, folder, start, callbacks)
+        with ExitStack() as cleanup:
+            if self.config.trainer.fast_dev_run:
+                folder = given = Path(cleanup.enter_context(TemporaryDirectory()))
+            metrics = MetricsFile(folder)
+            run_folder = RunFolder(metrics, not given, start, asked == "last", self._dump)
+            cleanup.callback(run_folder.release)
+            self.trainer = self.build_trainer(
+                default_root_dir=folder,
+                logger=[metrics, *self.users("logger")],
+                callbacks=[run_folder, *callbacks],
+            )
+            rank_zero_only(self._say_whether_it_fits)()
+            with naming_failed_ranks(self.trainer):
+                self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=start)
+                if model := self._model_to_test():
+                    self._test(model)
+        # The others exit 0, or Lightning would kill rank 0 while it writes its last lines.
+        if self.trainer.is_global_zero:
+            self._answer_signal()
 
     def _check_update(self) -> None:
         settings = self.config.trainer
@@ -91,28 +94,6 @@ class Fit(Command):
                 "for accumulate_grad_batches, set model.update.sequences",
             ),
         )
-
-    def _dry_trainer(self, folder: Path, callbacks: list[Callback]) -> Trainer:
-        folders.require_free(folder, self.start, self.config.ckpt_path == "last")
-        self.dry_run, precision = DryRun(self.start), self.config.trainer.precision
-        return self.build_trainer(
-            **ONE_CPU,
-            precision="bf16-mixed" if precision == "bf16-true" else precision,
-            default_root_dir=folder,
-            callbacks=[self.dry_run, *(c for c in callbacks if not isinstance(c, ProgressBar))],
-        )
-
-    def run(self) -> None:
-        if self.config.dry_run:
-            return self.dry_run.run(self.trainer, self.model, self.datamodule)
-        rank_zero_only(self._say_whether_it_fits)()
-        with self._cleanup, naming_failed_ranks(self.trainer):
-            self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=self.start)
-            if model := self._model_to_test():
-                self._test(model)
-        # The others exit 0, or Lightning would kill rank 0 while it writes its last lines.
-        if self.trainer.is_global_zero:
-            self._answer_signal()
 
     def _say_whether_it_fits(self) -> None:
         """The plan is an estimate, so it stops no run. `fit` itself names bad settings."""

@@ -21,9 +21,6 @@ class _Planning(Command):
 
     name, description, ckpt_path_help = "doctor", "Plan a run's memory.", "Not used."
 
-    def instantiate_trainer(self, **_: object) -> Any:
-        return None
-
 
 def planned(argv: list[str], gpu_gb: float | None, host_gb: float | None) -> Verdict:
     with plain_messages():

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from lightning.pytorch import Trainer
-
 from lit_difrl.cli.command import Command
 from lit_difrl.cli.messages import plain_messages
 from lit_difrl.cli.preamble import Preamble
@@ -24,12 +22,12 @@ class Validate(Command):
     )
     ckpt_path_help = "A checkpoint to score, or `last` for the newest in trainer.default_root_dir."
 
-    def instantiate_trainer(self, **_: object) -> Trainer:
+    def after_instantiate_classes(self) -> None:
         asked = self.config.ckpt_path
         self.checkpoint = find_checkpoint(asked, self.given_folder) if asked else None
         runs = [path.absolute().parent for path in self.config_files if is_run_config(path)]
         preamble = Preamble(self.checkpoint, [*runs, *filter(None, [self.given_folder])])
-        return self.build_trainer(
+        self.trainer = self.build_trainer(
             default_root_dir=self.given_folder or RUNS,
             logger=False,
             callbacks=[preamble, *self.built_in("Evaluation", "Progress")],
