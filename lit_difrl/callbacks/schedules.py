@@ -48,7 +48,7 @@ class Schedules(Callback):
         ramps = {"length": length, "threshold": threshold, "block_size": block_size}
         ramps |= settings or {}
         self.ramps = {name: ramp for name, ramp in ramps.items() if ramp is not None}
-        self._targets: dict[str, _Target | _BlockSize] = {}
+        self._targets: dict[str, _Target] = {}
         self._values: dict[str, float] = {}
 
     def setup(self, trainer: Trainer, module: DiffusionRL, stage: str) -> None:
@@ -58,8 +58,8 @@ class Schedules(Callback):
         for name, ramp in self.ramps.items():
             ramp.check(f"schedules: {name}", self._total_steps)
         if widening := self.ramps.get("block_size"):
-            self._targets["block_size"] = _BlockSize(module, widening)
-            self._targets["block_size"].set(widening.end)  # what lengths are rounded to
+            _check_block_sizes(module, widening)
+            _set_block_size(module, widening.end)  # what lengths are rounded to
         for name in self.ramps:
             if name != "block_size":
                 self._targets[name] = _find(module, _SHORT_NAMES.get(name, name))
@@ -82,38 +82,39 @@ class Schedules(Callback):
                 f"The length schedule reaches {trained} tokens, but evaluation stops at {scored}. "
                 "To score whole responses, set max_new_tokens in model.evaluation."
             )
-        self._rest_at(0)
+        self._rest_at(module, 0)
 
     def on_train_start(self, trainer: Trainer, module: DiffusionRL) -> None:
-        self._rest_at(trainer.global_step)
+        self._rest_at(module, trainer.global_step)
 
     def on_train_batch_start(
         self, trainer: Trainer, module: DiffusionRL, batch: Batch, _: int
     ) -> None:
-        self._apply(batch.step)
+        self._apply(module, batch.step)
 
     def on_train_batch_end(self, trainer: Trainer, module: DiffusionRL, *_: Any) -> None:
         if self._values:
             module.record({f"schedule/{name}": value for name, value in self._values.items()})
 
     def on_interruption(self, trainer: Trainer, module: DiffusionRL, cause: Exception) -> None:
-        self._rest_at(trainer.global_step)  # the step that gets saved, not the abandoned one
+        self._rest_at(module, trainer.global_step)  # the step that is saved, not the abandoned one
 
     def on_save_checkpoint(
         self, trainer: Trainer, module: DiffusionRL, checkpoint: dict[str, Any]
     ) -> None:
-        if "block_size" in self._targets:
+        if "block_size" in self._values:
             checkpoint[SCHEDULED_BLOCK_SIZE] = module.policy.block_size
 
-    def _rest_at(self, step: int) -> None:
+    def _rest_at(self, module: DiffusionRL, step: int) -> None:
         """The settings once `step` is done. The starting model has the block size `start`."""
-        self._apply(max(1, step))
+        self._apply(module, max(1, step))
         if widening := self.ramps.get("block_size"):
-            self._targets["block_size"].set(widening(step, self._total_steps))
+            _set_block_size(module, widening(step, self._total_steps))
 
-    def _apply(self, step: int) -> None:
+    def _apply(self, module: DiffusionRL, step: int) -> None:
         for name, ramp in self.ramps.items():
-            self._values[name] = self._targets[name].set(ramp(step, self._total_steps))
+            value, target = ramp(step, self._total_steps), self._targets.get(name)
+            self._values[name] = target.set(value) if target else _set_block_size(module, value)
 
     def _check_whole_range(self, module: DiffusionRL) -> None:
         """Every curve is monotonic, so the settings are at their extremes where ramps turn."""
@@ -125,7 +126,7 @@ class Schedules(Callback):
             turns |= _ends_of_sizes(widening, self._total_steps, max(turns))
         unscheduled = self._complaint(module)
         for step in sorted(turns):
-            self._apply(step)
+            self._apply(module, step)
             if (complaint := self._complaint(module)) is None:
                 continue
             if complaint != unscheduled:
@@ -178,42 +179,37 @@ class _Target:
         require_bounds(self.path.rpartition(".")[0] or "model", declared(owner), settings)
 
 
-class _BlockSize:
-    """The policy's block size, wherever the module holds it."""
+def _check_block_sizes(module: DiffusionRL, ramp: Ramp) -> None:
+    """`check_settings` compares each size with the other settings."""
+    config = module.policy_config
+    info = inspect_model(config.name, config.revision)
+    require(
+        "schedules: block_size",
+        (min(ramp.start, ramp.end) >= 1, "start and end must be at least 1"),
+        (
+            max(ramp.start, ramp.end) <= info.context,
+            f"a block must fit in the model's context of {info.context} tokens",
+        ),
+        (
+            not (config.drafter or info.drafter),
+            "a policy with a drafter stays autoregressive, so it has no blocks to widen. "
+            "Remove the schedule or model.policy.drafter",
+        ),
+    )
 
-    path = "policy.block_size"
 
-    def __init__(self, module: DiffusionRL, ramp: Ramp) -> None:
-        self.module, config = module, module.policy_config
-        info = inspect_model(config.name, config.revision)
-        require(
-            "schedules: block_size",
-            (min(ramp.start, ramp.end) >= 1, "start and end must be at least 1"),
-            (
-                max(ramp.start, ramp.end) <= info.context,
-                f"a block must fit in the model's context of {info.context} tokens",
-            ),
-            (
-                not (config.drafter or info.drafter),
-                "a policy with a drafter stays autoregressive, so it has no blocks to widen. "
-                "Remove the schedule or model.policy.drafter",
-            ),
-        )
-
-    def set(self, value: float) -> float:
-        module, size = self.module, _nearest(value)
-        # Checks, loading and checkpoints read the config. A copy, since it is the caller's.
-        module.policy_config = replace(module.policy_config, block_size=size)
-        if hasattr(module, "policy"):
-            module.policy.block_size = size
-        for frozen in module.objective.frozen_models().values():
-            # A block-diffusion model that is named samples on its own grid.
-            if frozen.model and (frozen.name is None or frozen.model.autoregressive):
-                frozen.model.block_size = size
-        return size
-
-    def check(self) -> None:
-        """`check_settings` compares it with the rest."""
+def _set_block_size(module: DiffusionRL, value: float) -> int:
+    """The policy's, wherever the module holds it."""
+    size = _nearest(value)
+    # Checks, loading and checkpoints read the config. A copy, since it is the caller's.
+    module.policy_config = replace(module.policy_config, block_size=size)
+    if hasattr(module, "policy"):
+        module.policy.block_size = size
+    for frozen in module.objective.frozen_models().values():
+        # A block-diffusion model that is named samples on its own grid.
+        if frozen.model and (frozen.name is None or frozen.model.autoregressive):
+            frozen.model.block_size = size
+    return size
 
 
 def _ends_of_sizes(widening: Ramp, total_steps: int | None, last_turn: int) -> set[int]:

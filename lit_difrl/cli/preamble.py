@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from shlex import quote
 
@@ -97,10 +96,7 @@ class Preamble(StepCallback):
             gridless = info.family.autoregressive or info.family.full_attention
             known = FORMAT_KEY in info.written or (info.known_block_size and not gridless)
             return PolicyConfig(info.name) if known else None
-        checkpoint = checkpoint_files.peek(path)
-        saved = saved_config(checkpoint, path)
-        scheduled = checkpoint.get(checkpoint_files.SCHEDULED_BLOCK_SIZE)
-        return replace(saved, block_size=scheduled or saved.block_size)
+        return saved_config(checkpoint_files.peek(path), path)
 
 
 def _started_from(run: Path, name: str) -> bool:
