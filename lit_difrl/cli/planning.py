@@ -48,18 +48,16 @@ def _placement(settings: Any, gpu_gb: float | None) -> Placement:
         len(devices) if isinstance(devices, list) else int(devices) if str(devices).isdigit() else 0
     )
     local = local or present or 1
-    zero, sharding = settings.strategy, {}
+    zero = settings.strategy
     if isinstance(zero, str) and zero.startswith("deepspeed") and zero in StrategyRegistry:
         zero = StrategyRegistry.get(zero)
-    if isinstance(zero, ZeRO):
-        options = zero.config["zero_optimization"]
-        offloads = ("offload_optimizer" in options, "offload_param" in options)
-        sharding = dict(zip(("offload_optimizer", "offload_parameters"), offloads, strict=True))
+    options = zero.config["zero_optimization"] if isinstance(zero, ZeRO) else {}
     return Placement(
         local * settings.num_nodes,
         local,
         gpu_gb * 2**30 if gpu_gb else gpu_bytes,
         "bf16" in str(settings.precision),
-        zero.stage if isinstance(zero, ZeRO) else 0,
-        **sharding,
+        stage=options.get("stage", 0),
+        offload_optimizer="offload_optimizer" in options,
+        offload_parameters="offload_param" in options,
     )
