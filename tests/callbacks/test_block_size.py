@@ -87,7 +87,7 @@ def test_saved_models_keep_their_size_and_a_resume_is_exact(tmp_path):
 
     checkpoint, exported = run.folder / "checkpoints/step-000002.ckpt", tmp_path / "exported"
     assert runs.lit_difrl("export", checkpoint, exported)[0] == 0
-    run.validate("--config", "widen", "--ckpt_path", checkpoint)
+    assert "saved with" not in run.validate("--config", "widen", "--ckpt_path", checkpoint)
     run.validate("--config", "widen", "--model.policy.name", exported)
     # The folder is named after the weights and the settings, so the two share it.
     (results,) = run.folder.glob("validate/*/results.json")
