@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from itertools import product
 from statistics import fmean
 
 from lit_difrl.display.numbers import FIRST_DRAFT, duration, metric, number
@@ -54,37 +54,19 @@ def headlines(run: Run) -> list[tuple[str, str, str]]:
     return tiles
 
 
-def score_columns(runs: list[Run]) -> dict[str, str]:
-    """Those of `SCORE_COLUMNS` that would not be empty."""
-    rows = [(run, prefix) for run in runs for prefix in _score_rows(run)]
-    return {
-        column: heading
-        for column, heading in SCORE_COLUMNS.items()
-        if any(f"{prefix}/{column}" in run.metrics for run, prefix in rows)
-    }
-
-
-def scores(run: Run, columns: Collection[str]) -> list[list[str]]:
-    """A row for each set and decoding, with `columns` after their names."""
-
-    def cell(name: str) -> str:
-        if (value := run.latest(name)) is None:
-            return "–"
-        return f"{value:.1%}" if name.endswith("/standard_error") else metric(name, value)
-
-    return [
-        [*names, *(cell(f"{prefix}/{column}") for column in columns)]
-        for prefix, names in _score_rows(run).items()
-    ]
-
-
-def _score_rows(run: Run) -> dict[str, tuple[str, str]]:
-    """By the start of their metrics' names, each row's set and decoding."""
-    return {
-        f"{split}/{name}/{decoding}": (f"{split}/{name}".removeprefix("eval/"), decoding)
-        for split in ("eval", "test")
-        for name, decoding in run.scored(split)
-    }
+def scores(runs: list[Run]) -> tuple[list[str], list[dict[str, str]]]:
+    """The headings of the figures that any run has, and a row for each run, set and decoding."""
+    rows = []
+    for run, split in product(runs, ("eval", "test")):
+        for name, decoding in run.scored(split):
+            shown = f"{split}/{name}".removeprefix("eval/")
+            row = {"Run": run.name, "Set": shown, "Decoding": decoding}
+            for figure, heading in SCORE_COLUMNS.items():
+                if (value := run.latest(f"{split}/{name}/{decoding}/{figure}")) is not None:
+                    is_error = figure == "standard_error"
+                    row[heading] = f"{value:.1%}" if is_error else metric(figure, value)
+            rows.append(row)
+    return [heading for heading in SCORE_COLUMNS.values() if any(heading in r for r in rows)], rows
 
 
 def time_shares(run: Run) -> list[tuple[str, float, str]]:
