@@ -22,7 +22,7 @@ CHARACTER = 6
 """About the width of one, in a note."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Series:
     label: str
     points: Points
@@ -86,7 +86,7 @@ class Chart:
 
     @cached_property
     def y(self) -> Axis:
-        values = [y for series in self.series for _, y in series.points + self._band(series)]
+        values = [y for series in self.series for _, y in series.points + self.band(series)]
         low, high = min(values), max(values)
         # Start at zero unless that would flatten the curve.
         if low >= 0 and (low <= 0.6 * high or low == high):
@@ -94,13 +94,10 @@ class Chart:
         ticks = nice_ticks(low, high)
         return Axis(ticks, ticks[0], ticks[-1], BOTTOM, TOP, self.percent)
 
-    def path(self, series: Series) -> list[tuple[float, float]]:
-        return [(self.x.place(x), self.y.place(y)) for x, y in series.points]
+    def path(self, points: Points) -> Points:
+        return [(self.x.place(x), self.y.place(y)) for x, y in points]
 
-    def outline(self, series: Series) -> list[tuple[float, float]]:
-        return [(self.x.place(x), self.y.place(y)) for x, y in self._band(series)]
-
-    def _band(self, series: Series) -> Points:
+    def band(self, series: Series) -> Points:
         """Out along the mean plus its spread, and back along the mean less it."""
         pairs = list(zip(series.points, series.spread, strict=False))
         edge = [(x, y + s) for (x, y), s in pairs] + [(x, y - s) for (x, y), s in pairs[::-1]]
@@ -115,22 +112,20 @@ class Chart:
             reading.append(note)
         return readings
 
-    def placed_notes(self, series: Series) -> list[tuple[float, float, str]]:
-        """The x, y and text of each note that has room. Hovering shows the others."""
-        return [note[1:] for note in self._notes if note[0] is series]
-
     @cached_property
-    def _notes(self) -> list[tuple[Series, float, float, str]]:
-        placed, taken = [], list[tuple[float, float, float]]()
+    def placed_notes(self) -> dict[Series, list[tuple[float, float, str]]]:
+        """The x, y and text of each note that has room. Hovering shows the others."""
+        placed: dict[Series, list] = {series: [] for series in self.series}
+        taken: list[tuple[float, float, float]] = []
         for series in self.series:
-            for (x, y), note in zip(self.path(series), series.notes, strict=False):
+            for (x, y), note in zip(self.path(series.points), series.notes, strict=False):
                 width = CHARACTER * len(note)
                 left = max(LEFT, min(x - width / 2, WIDTH - width))
                 for line in (y - 8, y + 16):
                     near = [(a, b) for a, b, other in taken if abs(other - line) < 11]
                     if 9 < line < BOTTOM and all(left > b or left + width < a for a, b in near):
                         taken.append((left, left + width, line))
-                        placed.append((series, left + width / 2, line, note))
+                        placed[series].append((left + width / 2, line, note))
                         break
         return placed
 

@@ -139,5 +139,5 @@ def test_any_finite_curve_stays_inside_its_frame(values):
     series = charts.Series("", list(enumerate(values)))
     chart = charts.Chart("", [series])
     assert 2 <= len(chart.y.ticks) <= 8
-    for x, y in chart.path(series):
+    for x, y in chart.path(series.points):
         assert charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM
