@@ -19,6 +19,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lit_difrl.display.numbers import FIRST_DRAFT, duration, metric, number
+from lit_difrl.report.sections import PHASES
 
 _SHOWN = {
     "train/loss": "loss",
@@ -31,12 +32,7 @@ _SHOWN_OF_A_DRAFTER = {
     # Not the rollout's, which is 1 at a batch too large to draft for.
     "eval/tokens_per_forward": "eval tokens/forward",
 }
-_PHASES = {
-    "rollout": "sampling",
-    "grade": "grading",
-    "update": "updating",
-    "evaluate": "evaluating",
-}
+_PHASES = PHASES | {"time/evaluate": "evaluating"}
 
 
 @dataclass
@@ -73,7 +69,8 @@ class Status:
         times = [duration(time.monotonic() - self.started), *self._time_left()]
         row = Table.grid(padding=(0, 2))
         row.add_column(width=10, no_wrap=True)
-        cells: list[RenderableType] = [Text(_PHASES.get(self.phase or "", "working"), "bold cyan")]
+        phase = _PHASES.get(f"time/{self.phase}", "working")
+        cells: list[RenderableType] = [Text(phase, "bold cyan")]
         if self.total_steps:
             width = max(5, min(40, options.max_width - 50))
             cells.append(ProgressBar(self.total_steps, self.step, width, complete_style="cyan"))
