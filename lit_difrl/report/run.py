@@ -71,12 +71,9 @@ def _read(folder: Path) -> Run:
     """Named by its whole path, or by its model's, since a `validate` folder's name is a hash."""
     if is_validation(folder):
         model, metrics = read_results(folder)
-        return Run(model, folder, metrics, f"{_command(metrics)} · {model}", trained=False)
+        command = "test" if any(name.startswith("test/") for name in metrics) else "validate"
+        return Run(model, folder, metrics, f"{command} · {model}", trained=False)
     return Run(str(folder), folder, read_metrics(folder), _describe(folder))
-
-
-def _command(metrics: dict[str, Points]) -> str:
-    return "test" if any(name.startswith("test/") for name in metrics) else "validate"
 
 
 def _tag(run: Run, runs: list[Run]) -> str:
