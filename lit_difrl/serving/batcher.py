@@ -39,13 +39,15 @@ class Job:
     arrived: float = field(default_factory=time.monotonic)
     admitted: asyncio.Future[None] = field(default_factory=asyncio.Future)
     events: asyncio.Queue[Delta | ApiError] = field(default_factory=asyncio.Queue)
+    finished: dict[int, Trajectory] = field(default_factory=dict)
+    """By choice, those whose last delta has been read."""
 
     async def deltas(self) -> AsyncIterator[Delta]:
-        unfinished = len(self.requests)
-        while unfinished:
+        while len(self.finished) < len(self.requests):
             if isinstance(event := await self.events.get(), ApiError):
                 raise event
-            unfinished -= event.trajectory is not None
+            if event.trajectory:
+                self.finished[event.choice] = event.trajectory
             yield event
 
 

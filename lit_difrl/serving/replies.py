@@ -12,7 +12,6 @@ from lit_difrl.serving.batcher import Job
 from lit_difrl.serving.bodies import ChatBody, TextBody
 from lit_difrl.serving.limits import ApiError
 from lit_difrl.serving.text import Piece
-from lit_difrl.types import Trajectory
 
 Json = dict[str, Any]
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -28,15 +27,12 @@ class Reply:
             "created": int(time.time()),
             "model": model,
         }
-        self.finished: dict[int, Trajectory] = {}
 
     async def whole(self) -> Json:
         pieces: list[list[Piece]] = [[] for _ in self.job.requests]
-        async for index, new, trajectory in self.job.deltas():
+        async for index, new, _ in self.job.deltas():
             pieces[index] += new
-            if trajectory:
-                self.finished[index] = trajectory
-        choices = [self._choice(i, own, self.finished[i].text) for i, own in enumerate(pieces)]
+        choices = [self._choice(i, own, self.job.finished[i].text) for i, own in enumerate(pieces)]
         return self.head | {"choices": choices, "usage": self._usage()}
 
     async def events(self) -> AsyncIterator[str]:
@@ -46,9 +42,7 @@ class Reply:
             opening = self._choice(index, [], "") | {"delta": {"role": "assistant", "content": ""}}
             yield _event(head | {"choices": [opening]})
         try:
-            async for index, pieces, trajectory in self.job.deltas():
-                if trajectory:
-                    self.finished[index] = trajectory
+            async for index, pieces, _ in self.job.deltas():
                 text = "".join(piece.text for piece in pieces)
                 yield _event(head | {"choices": [self._choice(index, pieces, text)]})
         except ApiError as error:  # the status has been sent
@@ -59,7 +53,7 @@ class Reply:
         yield "data: [DONE]\n\n"
 
     def _choice(self, index: int, pieces: list[Piece], text: str) -> Json:
-        ended = self.finished.get(index)
+        ended = self.job.finished.get(index)
         reason = ended and ("length" if ended.truncated else "stop")
         choice = {"index": index, "logprobs": self._logprobs(pieces), "finish_reason": reason}
         if not self.is_chat:
@@ -83,7 +77,7 @@ class Reply:
 
     def _usage(self) -> Json:
         read = sum(len(request.prompt_ids) for request in self.job.requests[:: self.body.n])
-        made = sum(trajectory.length for trajectory in self.finished.values())
+        made = sum(trajectory.length for trajectory in self.job.finished.values())
         return {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
 
 
