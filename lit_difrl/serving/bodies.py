@@ -39,12 +39,10 @@ class StreamOptions(_Strict):
 
 class Body(_Strict):
     harmless = {
-        **{
-            name: [0] for name in ("frequency_penalty", "presence_penalty", "min_p", "top_logprobs")
-        },
-        **{name: [1] for name in ("repetition_penalty", "best_of")},
-        **{name: [False] for name in ("echo", "store")},
-        **{name: [[]] for name in ("tools", "functions")},
+        **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p", "top_logprobs"), [0]),
+        **dict.fromkeys(("repetition_penalty", "best_of"), [1]),
+        **dict.fromkeys(("echo", "store"), [False]),
+        **dict.fromkeys(("tools", "functions"), [[]]),
         "logit_bias": [{}],
         "tool_choice": ["none", "auto"],
         "parallel_tool_calls": [False, True],
@@ -107,12 +105,10 @@ class Message(_Strict):
     role: Literal["system", "developer", "user", "assistant"]
     content: list[Part]
 
-    @model_validator(mode="before")
+    @field_validator("content", mode="before")
     @classmethod
     def _as_parts(cls, given: Any) -> Any:
-        if isinstance(given, dict) and isinstance(text := given.get("content"), str):
-            return given | {"content": [{"type": "text", "text": text}]}
-        return given
+        return [{"type": "text", "text": given}] if isinstance(given, str) else given
 
     def turn(self) -> dict[str, str]:
         role = "system" if self.role == "developer" else self.role

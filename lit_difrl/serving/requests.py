@@ -78,10 +78,8 @@ class RequestBuilder:
 
     def _chat(self, body: ChatBody) -> list[list[int]]:
         self._check_count(body.n)
-        tokenizer, options = (
-            self.model.policy.tokenizer,
-            body.chat_options | body.chat_template_kwargs,
-        )
+        tokenizer = self.model.policy.tokenizer
+        options = body.chat_options | body.chat_template_kwargs
         # transformers' own arguments would let a client bring a template, which is a program.
         reserved = inspect.signature(tokenizer.apply_chat_template).parameters
         variables = set(re.findall(r"\w+", str(tokenizer.chat_template))) - {*reserved, "messages"}
@@ -96,9 +94,8 @@ class RequestBuilder:
 
     def _texts(self, body: TextBody) -> list[list[int]]:
         given: Any = body.prompt
-        prompts = (
-            given if given and not isinstance(given, str) and type(given[0]) is not int else [given]
-        )
+        several = given and not isinstance(given, str) and type(given[0]) is not int
+        prompts = given if several else [given]
         self._check_count(body.n * len(prompts))
         encode = self.model.policy.tokenizer.encode
         return [encode(x, verbose=False) if isinstance(x, str) else x for x in prompts]
