@@ -67,6 +67,18 @@ def test_one_run_shows_its_scores_curves_schedules_and_time(tmp_path, visit):
     assert chart(page, "train/logprob_gap").is_visible()
 
 
+def test_the_scores_have_a_column_for_each_figure_that_any_run_has(tmp_path, visit):
+    folders = [finished_run(tmp_path / "run"), validation(tmp_path / "scores", "model")]
+    write_report(folders, tmp_path / "both.html")
+    rows = visit(tmp_path / "both.html").locator("#evaluation tr").all()
+    assert [row.locator("th, td").all_text_contents() for row in rows] == [
+        ["Run", "Set", "Decoding", "Accuracy", "Tokens a round", "Tokens a forward"],
+        ["run", "lookup", "greedy", "80.0%", "1", "–"],
+        ["run", "lookup", "fast", "40.0%", "2.5", "–"],
+        ["model", "lookup", "greedy", "50.0%", "3", "2"],
+    ]
+
+
 def test_a_point_is_drawn_at_its_value_and_hovering_reads_it(tmp_path, visit):
     page = visit(report(finished_run(tmp_path / "run")))
     loss = chart(page, "Loss")
