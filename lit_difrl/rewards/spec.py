@@ -28,7 +28,7 @@ class GraderSpec:
 
     name: str
     """A built-in grader, such as `math`, or the import path of your own function or class."""
-    args: dict[str, Any] = field(default_factory=dict)
+    args: dict[str, Any] = field(default_factory=dict, hash=False)
     """Keyword arguments for the class's constructor, or for every call of the function."""
     weight: SignedWeight = 1.0
     """A row's reward is the weighted sum of its graders' rewards."""
@@ -47,9 +47,6 @@ class GraderSpec:
             (_is_json_mapping(self.args), "its arguments must be a mapping of plain values"),
         )
         require_types(f"Grader {self.name!r}", GraderSpec, vars(self))
-
-    def __hash__(self) -> int:
-        return hash((self.name, self.weight, self.timeout))
 
     @classmethod
     def parse(cls, value: str | Callable[..., Any] | Mapping[str, Any] | GraderSpec) -> GraderSpec:
@@ -92,8 +89,6 @@ class PickledGrader(GraderSpec):
 
     digest: str = field(default="", repr=False)
     pickled: bytes = field(default=b"", repr=False, compare=False)
-
-    __hash__ = GraderSpec.__hash__
 
     @classmethod
     def of(cls, grader: Any, args: Any, weight: Any, timeout: Any) -> PickledGrader:
