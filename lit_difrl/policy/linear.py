@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _PREFER_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+_FEWEST_ROWS = 32  # below this, either library waits on memory
 
 
 def _by_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -35,6 +36,9 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         x is not None and x.requires_grad for x in (weight, bias)
     )
     in_fp32 = weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if _PREFER_ONEDNN and weight.is_cpu and in_fp32 and not is_trained:
-        return _OneDnnLinear.apply(inputs, weight, bias)
-    return F.linear(inputs, weight, bias)
+    count = inputs.shape[:-1].numel()
+    if not (_PREFER_ONEDNN and weight.is_cpu and in_fp32) or is_trained or count < _FEWEST_ROWS:
+        return F.linear(inputs, weight, bias)
+    # oneDNN never frees a shape's kernel, so rows are padded to eight buckets a power of two.
+    padded = F.pad(inputs.flatten(0, -2), (0, 0, 0, -count % (1 << count.bit_length() >> 4)))
+    return _OneDnnLinear.apply(padded, weight, bias)[:count].unflatten(0, inputs.shape[:-1])
