@@ -60,7 +60,7 @@ class _Decay(Constant):
         if total_steps is None or step <= self.warmup_steps:
             return super().__call__(step, total_steps)
         # The steps that are done, so that the last one is not wasted on a rate of 0.
-        progress = (step - 1 - self.warmup_steps) / max(1, total_steps - self.warmup_steps)
+        progress = max(0, step - 1 - self.warmup_steps) / max(1, total_steps - self.warmup_steps)
         return self.floor + (1 - self.floor) * self._left(min(1.0, progress))
 
     def check(self, total_steps: int | None) -> None:

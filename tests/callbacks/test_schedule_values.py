@@ -11,6 +11,7 @@ from lit_difrl.schedules import Constant, Cosine, Linear, Ramp
     [
         (Constant(), [1, 1, 1, 1, 1, 1]),
         (Constant(warmup_steps=4), [0.25, 0.5, 0.75, 1, 1, 1]),
+        (Linear(warmup_steps=1.5), [2 / 3, 1, 8 / 9, 6 / 9, 4 / 9, 2 / 9]),
         (Linear(warmup_steps=2), [0.5, 1, 1, 0.75, 0.5, 0.25]),
         (Linear(floor=0.4), [1, 0.9, 0.8, 0.7, 0.6, 0.5]),
         (Cosine(warmup_steps=3, floor=0.2), [1 / 3, 2 / 3, 1, 1, 0.8, 0.4]),
