@@ -62,24 +62,44 @@ def test_products_of_any_number_of_rows_are_exact_and_alike(policy, monkeypatch,
     assert all(model.logits(hidden[:rows]).equal(whole[:rows]) for rows in (*range(1, 20), 97))
 
 
+@pytest.mark.parametrize("threads", [2, 7])
+def test_a_response_does_not_depend_on_how_threads_share_the_work(
+    folders, tmp_path, monkeypatch, threads
+):
+    policy = load(tiny_drafter(tmp_path, folders["llama"], rank=70))
+    requests, results = random_requests([2, 13]), []
+    for count in (1, threads):
+        monkeypatch.setattr(torch, "get_num_threads", lambda count=count: count)
+        engine = Engine(policy, EngineConfig(fallback="error", draft_rows=24))
+        made = engine.generate(requests, Decoding(16))
+        results.append([(x.token_ids, x.logprobs, x.rounds) for x in made])
+        assert FUSED in engine.route.names
+    assert results[0] == results[1]
+
+
 def test_one_weight_beyond_bf16_keeps_its_matrix_in_fp32(policy):
     policy.bfloat16().float().head.weight.data[-1, -1] = 1 + 2**-8
     assert not FusedModel(policy).head.in_bf16
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("settings", [{}, {"noise": "uniform", "targets": ["k_proj", "down_proj"]}])
-def test_noisy_rows_equal_the_stock_layers(folders, tmp_path, monkeypatch, settings, threads):
+@pytest.mark.parametrize(
+    "settings", [{}, {"rank": 70}, {"noise": "uniform", "targets": ["k_proj", "down_proj"]}]
+)
+@pytest.mark.parametrize("count", [2, 54])  # the second has a run of noisy rows across two bands
+def test_noisy_rows_equal_the_stock_layers(
+    folders, tmp_path, monkeypatch, settings, threads, count
+):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     policy = load(tiny_drafter(tmp_path, folders["qwen2"], **settings))
-    depths, places = np.array([[0, 0, 1, 2], [0, 1, 1, 0]]), np.tile(np.arange(4), (2, 1))
-    rows = Rows(
-        np.arange(2), places + 9, places, np.zeros(2, int), np.full(2, 4), 0 * places, depths
-    )
+    depths = np.resize([[0, 0, 1, 2], [0, 1, 1, 0], [0, 1, 2, 1], [1, 0, 0, 0]], (count, 4))
+    depths[23:25], places = 1, np.tile(np.arange(4), (count, 1))
+    starts = np.zeros(count, int)
+    rows = Rows(np.arange(count), places + 9, places, starts, starts + 4, 0 * places, depths)
     outputs = []
     for route in (Route((FUSED,), FusedModel(policy)), Route()):
-        cache = PagedCache(policy.architecture, 2, 4, 2, 4, policy.dtype, policy.device)
-        assert cache.reserve(0, 4) and cache.reserve(1, 4)
+        cache = PagedCache(policy.architecture, count, 4, count, 4, policy.dtype, policy.device)
+        assert all(cache.reserve(slot, 4) for slot in range(count))
         with torch.no_grad():
             outputs.append(ModelRunner(policy, cache, route).forward(rows))
     torch.testing.assert_close(*outputs, atol=1e-4, rtol=0)
