@@ -32,13 +32,21 @@ class _OneDnnLinear(torch.autograd.Function):
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`."""
-    is_trained = torch.is_grad_enabled() and any(
-        x is not None and x.requires_grad for x in (weight, bias)
-    )
-    in_fp32 = weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    count = inputs.shape[:-1].numel()
-    if not (_PREFER_ONEDNN and weight.is_cpu and in_fp32) or is_trained or count < _FEWEST_ROWS:
+    if not _suits_onednn(inputs, weight, bias):
         return F.linear(inputs, weight, bias)
     # oneDNN never frees a shape's kernel, so rows are padded to eight buckets a power of two.
+    count = inputs.shape[:-1].numel()
     padded = F.pad(inputs.flatten(0, -2), (0, 0, 0, -count % (1 << count.bit_length() >> 4)))
     return _OneDnnLinear.apply(padded, weight, bias)[:count].unflatten(0, inputs.shape[:-1])
+
+
+def _suits_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    is_trained = any(x is not None and x.requires_grad for x in (weight, bias))
+    return (
+        _PREFER_ONEDNN
+        and weight.is_cpu
+        and weight.dtype == torch.float32
+        and not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
+        and not (is_trained and torch.is_grad_enabled())
+        and inputs.shape[:-1].numel() >= _FEWEST_ROWS
+    )

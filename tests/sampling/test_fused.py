@@ -84,7 +84,8 @@ def test_one_weight_beyond_bf16_keeps_its_matrix_in_fp32(policy):
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize(
-    "settings", [{}, {"rank": 70}, {"noise": "uniform", "targets": ["k_proj", "down_proj"]}]
+    "settings",
+    [{}, {"rank": 70, "alpha": 35.0}, {"noise": "uniform", "targets": ["k_proj", "down_proj"]}],
 )
 @pytest.mark.parametrize("count", [2, 54])  # the second has a run of noisy rows across two bands
 def test_noisy_rows_equal_the_stock_layers(
