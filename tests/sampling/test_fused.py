@@ -82,6 +82,21 @@ def test_one_weight_beyond_bf16_keeps_its_matrix_in_fp32(policy):
     assert not FusedModel(policy).head.in_bf16
 
 
+def fused_and_plain(policy, depths):
+    """The hidden states of causal blocks whose rows have these depths."""
+    count, size = depths.shape
+    places, starts = np.tile(np.arange(size), (count, 1)), np.zeros(count, int)
+    unseen = (1 << size - 1 - places) - 1
+    rows = Rows(np.arange(count), places + 9, places, starts, starts + size, unseen, depths)
+    outputs = []
+    for route in (Route((FUSED,), FusedModel(policy)), Route()):
+        cache = PagedCache(policy.architecture, count, 32, count, 32, policy.dtype, policy.device)
+        assert all(cache.reserve(slot, size) for slot in range(count))
+        with torch.no_grad():
+            outputs.append(ModelRunner(policy, cache, route).forward(rows))
+    return outputs
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize(
     "settings",
@@ -94,16 +109,20 @@ def test_noisy_rows_equal_the_stock_layers(
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     policy = load(tiny_drafter(tmp_path, folders["qwen2"], **settings))
     depths = np.resize([[0, 0, 1, 2], [0, 1, 1, 0], [0, 1, 2, 1], [1, 0, 0, 0]], (count, 4))
-    depths[23:25], places = 1, np.tile(np.arange(4), (count, 1))
-    starts = np.zeros(count, int)
-    rows = Rows(np.arange(count), places + 9, places, starts, starts + 4, 0 * places, depths)
-    outputs = []
-    for route in (Route((FUSED,), FusedModel(policy)), Route()):
-        cache = PagedCache(policy.architecture, count, 4, count, 4, policy.dtype, policy.device)
-        assert all(cache.reserve(slot, 4) for slot in range(count))
-        with torch.no_grad():
-            outputs.append(ModelRunner(policy, cache, route).forward(rows))
-    torch.testing.assert_close(*outputs, atol=1e-4, rtol=0)
+    depths[23:25] = 1
+    torch.testing.assert_close(*fused_and_plain(policy, depths), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("clean, noisy", [(8, 1), (7, 5), (1, 8), (11, 10)])
+def test_only_noisy_rows_may_be_rounded(tmp_path, monkeypatch, build, clean, noisy):
+    monkeypatch.setattr(cpu, "library", lambda size: built(build, size))
+    source = tiny_model(tmp_path / "model", "qwen2", head_dim=16)
+    policy = load(tiny_drafter(tmp_path / "drafter", source)).bfloat16().float()
+    depths = np.array([[0] * clean + [1] * noisy])
+    fast, plain = fused_and_plain(policy, depths)
+    assert fast[:, :clean].equal(fused_and_plain(policy, 0 * depths)[0][:, :clean])
+    assert (fast - plain).norm(dim=-1).max() < 0.03 * plain.norm(dim=-1).min()
 
 
 @pytest.mark.parametrize("build", BUILDS)

@@ -114,7 +114,8 @@ void forward(const Layer *layers, const Projection *projections, int64_t depth,
     const int64_t count = paged->blocks * paged->block_size;
     int64_t downs_done[depth * PROJECTIONS];
     memset(downs_done, 0, sizeof downs_done);
-    Queue queue = {projections, depth * PROJECTIONS, count, rows->depths, rows->low_rank, downs_done};
+    Queue queue = {projections, depth * PROJECTIONS, count,
+                   rows->depths, rows->low_rank, downs_done};
 #pragma omp parallel num_threads(threads)
     {
         Paged own = *paged;

@@ -70,8 +70,16 @@ static void multiply_noisy(float *output, const float *x, const int64_t *depths,
         for (end = from; end < to && depths[end];) end++;
         if (end > from)
             multiply(output + from * matrix->outputs, x + from * matrix->inputs, end - from, matrix,
-                     panel, add, next);
+                     panel, add, next, (Rounded){0});
     }
+}
+
+/* How many of the last rows to round: noisy ones, where the rows need a second tile anyway. */
+static int64_t rows_to_round(const Queue *queue) {
+    if (!CAN_ROUND || !queue->depths || queue->rows <= TILE_ROWS) return 0;
+    int64_t count = 0;
+    while (count < TILE_ROWS && queue->depths[queue->rows - 1 - count]) count++;
+    return queue->rows <= BAND_ROWS ? count : 0;
 }
 
 /* Every thread of a team calls this, for projections of the same `x` that begin at number `first`.
@@ -79,6 +87,10 @@ static void multiply_noisy(float *output, const float *x, const int64_t *depths,
 static void project(Cursor *at, float *const outputs[], const float *x, int64_t first,
                     int64_t how_many, int add) {
     const Queue *queue = at->queue;
+    const int64_t inputs = queue->projections[first].weight.inputs, rough = rows_to_round(queue);
+    int32_t pairs[rough * inputs / 2 + 1];
+    round_to_bf16(pairs, x + (queue->rows - rough) * inputs, rough * inputs);
+
     while (at->projection < first + how_many) {
         const Cursor job = *at;
         const Panel next = advance(at);
@@ -98,12 +110,13 @@ static void project(Cursor *at, float *const outputs[], const float *x, int64_t 
         const Panel up = panel_of(&projection->up, job.panel);
         for (int64_t byte = 0; is_adapted && byte < up.bytes; byte += 64)
             prefetch(up.start + byte, TILE_ROWS);
-        multiply(output + from * weight->outputs, x + from * weight->inputs, to - from, weight,
-                 job.panel, add, next);
+        multiply(output + from * weight->outputs, x + from * inputs, to - from, weight, job.panel,
+                 add, next, (Rounded){pairs, weight->in_bf16 ? rough : 0});
         if (!is_adapted) continue;
         /* Whoever has those panels took them earlier, and so is not waiting for this thread. */
         while (__atomic_load_n(downs_done, __ATOMIC_ACQUIRE) < panel_count(down)) sched_yield();
-        multiply_noisy(output, low_rank, queue->depths, from, to, &projection->up, job.panel, 1, up);
+        multiply_noisy(output, low_rank, queue->depths, from, to, &projection->up, job.panel, 1,
+                       up);
     }
 #pragma omp barrier
 }
