@@ -1,7 +1,8 @@
-"""The values that a numeric setting may take, declared in its annotation.
+"""The values that a setting may take, declared in its annotation.
 
     kl_weight: Weight = 0.01
     tokens: Annotated[int, Bounds(1, 32)] = 3
+    noise: Literal["mask", "uniform"] = "mask"
 
 A bare `float` must be finite, and a bare `int` whole. `errors.require_bounds` enforces them all.
 """
@@ -11,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 FINITE = 1e30
 """Leaves room for a product inside fp32."""
@@ -74,7 +75,7 @@ def settle(name: str, value: Any, hint: Any, problems: list[str], null: str = ""
     """`value` as the code can use it. What is out of bounds is added to `problems`.
 
     A whole number becomes an int, and a huge limit no limit. The items of lists and dicts are only
-    checked. All that is not a number is left to the check of types.
+    checked. All that is neither a number nor a choice is left to the check of types.
     """
     kind, inner = get_origin(hint) or hint, get_args(hint)
     is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
@@ -83,6 +84,8 @@ def settle(name: str, value: Any, hint: Any, problems: list[str], null: str = ""
         for option in inner:
             if option is not int or float not in inner:
                 value = settle(name, value, option, problems, null)
+    elif kind is Literal and isinstance(value, str) and value not in inner:
+        problems.append(f"{name} must be one of {', '.join(inner)}{null}, not {value!r:.60}")
     elif kind is dict and inner and isinstance(value, Mapping):
         for key, item in value.items():
             settle(f"{name}.{key}", item, inner[1], problems)

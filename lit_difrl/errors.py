@@ -3,10 +3,11 @@
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
+from difflib import get_close_matches
 from functools import cache, wraps
 from numbers import Real
 from types import NoneType, UnionType
-from typing import Any, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 from lit_difrl.bounds import settle
 
@@ -15,12 +16,15 @@ _KINDS: dict[Any, tuple[str, Any]] = {
     NoneType: ("None", NoneType),
     int: ("a whole number", Real),
     float: ("a number", Real),
-    str: ("a string", str | os.PathLike),
+    str: ("a string", str),
+    Literal: ("a string", str),
     dict: ("a dict", Mapping),
     list: ("a list", Iterable),
     tuple: ("a list", Iterable),
 }
 """What an annotation asks for, and all that has always served as one."""
+_PATHS = {"name", "teacher", "reference", "model", "pretrained", "source", "path", "file"}
+"""The settings that may name a file or a folder, and so take a `Path` too."""
 
 
 class UserError(ValueError):
@@ -38,13 +42,26 @@ def require(owner: str, *checks: tuple[bool, str]) -> None:
         raise UserError(f"{owner}: " + "; ".join(problems))
 
 
-def require_types(owner: str, cls: Any, arguments: dict[str, Any]) -> None:
-    """Refuse the arguments of `cls` that are not of their annotated kind, or are out of bounds."""
-    _require_arguments(owner, cls.__init__, arguments)
+def did_you_mean(given: str, names: Iterable[str], otherwise: str = "", cutoff: float = 0.6) -> str:
+    """The question for a message, with the name that is closest to a misspelt one."""
+    close = get_close_matches(given, list(names), 1, cutoff)
+    return f"Did you mean {close[0]}?" if close else otherwise
 
 
-def _require_arguments(owner: str, init: Any, arguments: dict[str, Any]) -> None:
-    hints = _hints(init, bounds=False)
+def nearest(given: str, names: Iterable[str]) -> str:
+    return ", ".join(get_close_matches(given, list(names), cutoff=0)) or "none"
+
+
+def require_types(owner: str, cls: Any, arguments: dict[str, Any], **wider: Any) -> None:
+    """Refuse the arguments of `cls` that are not of their annotated kind, or are out of bounds.
+
+    `wider` has the hints of those for which Python code may give more than a config can.
+    """
+    init = cls.__init__ if isinstance(cls, type) else cls
+    for name in _PATHS & arguments.keys():
+        if isinstance(arguments[name], os.PathLike):
+            arguments[name] = os.fspath(arguments[name])
+    hints = _hints(init, bounds=False) | wider
     wrong = [name for name in arguments if name in hints and not _is(arguments[name], hints[name])]
     require(
         owner,
@@ -54,7 +71,7 @@ def _require_arguments(owner: str, init: Any, arguments: dict[str, Any]) -> None
 
 
 def require_bounds(owner: str, hints: Mapping[str, Any], settings: dict[str, Any]) -> None:
-    """Refuse every number that its hint rules out, and make `4.0` an int where one is wanted."""
+    """Refuse every value that its hint rules out, and make `4.0` an int where one is wanted."""
     problems: list[str] = []
     for name, hint in hints.items():
         if settings.get(name) is not None:
@@ -71,7 +88,7 @@ def checked(owner: str | None = None) -> Callable[[Init], Init]:
         @wraps(init)
         def checking(self: Any, *args: Any, **kwargs: Any) -> None:
             given = signature.bind(self, *args, **kwargs)
-            _require_arguments(owner or type(self).__name__, init, given.arguments)
+            require_types(owner or type(self).__name__, init, given.arguments)
             init(*given.args, **given.kwargs)
 
         return cast(Init, checking)
@@ -102,14 +119,18 @@ def _is(value: Any, hint: Any) -> bool:
         return False
     if kind in (list, tuple) and isinstance(value, str | Mapping):
         return False
-    items = value.values() if kind is dict else value if isinstance(value, list | tuple) else ()
-    return not inner or all(_is(item, inner[kind is dict]) for item in items)
+    if kind is dict and inner:
+        return all(_is(key, inner[0]) and _is(item, inner[1]) for key, item in value.items())
+    return not (inner and isinstance(value, list | tuple)) or all(_is(x, inner[0]) for x in value)
 
 
-def _describe(hint: Any) -> str:
+def _describe(hint: Any, inside: bool = False) -> str:
     kind, inner = get_origin(hint) or hint, get_args(hint)
     if kind in (Union, UnionType):
-        return " or ".join(map(_describe, inner))
-    if kind not in _KINDS:
-        return " or ".join(map(repr, inner)) if not isinstance(kind, type) else f"a {kind.__name__}"
-    return _KINDS[kind][0] + (f" of {inner[kind is dict].__name__}" if inner else "")
+        return " or ".join(_describe(option, inside) for option in inner)
+    if kind is Literal:
+        return " or ".join(map(repr, inner))
+    if inside or kind not in _KINDS:
+        return "a " * (not inside) + kind.__name__
+    items = f" of {_describe(inner[kind is dict], inside=True)}" if inner else ""
+    return _KINDS[kind][0] + items + " by name" * (kind is dict)

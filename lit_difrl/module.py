@@ -82,7 +82,7 @@ class DiffusionRL(LightningModule):
         lr_schedule: LRSchedule | None = None,
     ) -> None:
         require("DiffusionRL", (not isinstance(policy, torch.nn.Module), FROM_MODEL))
-        require_types("DiffusionRL", DiffusionRL, locals())
+        require_types("DiffusionRL", DiffusionRL, locals(), evaluation=dict[Any, Decoding] | None)
         super().__init__()
         self.automatic_optimization = False
         if evaluation is None:

@@ -115,7 +115,6 @@ class Ramp:
         open_ended = self.ramp_steps is None
         require(
             name,
-            (self.curve in _CURVES, f"curve is one of {', '.join(_CURVES)}"),
             (
                 not open_ended or total_steps is not None,
                 "the run has no last step to ramp to. Set ramp_steps or trainer.max_steps",

@@ -50,7 +50,6 @@ class Evaluation(StepCallback):
         offline_samples: LimitOrZero = 8,
         thresholds: list[Share] | None = None,
     ) -> None:
-        require("evaluation", (mode in (None, "max", "min"), "mode is max or min"))
         self.before_training, self.offline_samples = before_training, offline_samples
         self.monitor, self.mode, self.thresholds = monitor, mode, thresholds or []
         self.stages = StageMatrix()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import inspect
 import logging
 import re
@@ -13,7 +12,7 @@ from typing import Any
 from lightning.pytorch import Callback, Trainer
 
 from lit_difrl.bounds import NO_LIMIT
-from lit_difrl.errors import UserError, checked, declared, require, require_bounds
+from lit_difrl.errors import UserError, checked, declared, did_you_mean, require, require_bounds
 from lit_difrl.module import DiffusionRL
 from lit_difrl.policy import inspect_model
 from lit_difrl.runs.checkpoint_files import SCHEDULED_BLOCK_SIZE
@@ -242,9 +241,8 @@ def _find(module: DiffusionRL, name: str) -> _Target:
     for part in parts:
         owner, members = value, _members(value)
         if part not in members:
-            close = difflib.get_close_matches(part, members, n=1)
-            hint = f". Did you mean {close[0]!r}?" if close else ""
-            raise UserError(f"schedules: there is no {part!r} in the setting {name!r}{hint}")
+            hint = did_you_mean(repr(part), map(repr, members), "See --help.")
+            raise UserError(f"schedules: there is no {part!r} in the setting {name!r}. {hint}")
         value = members[part]
     kind = _number_type(owner, field, value)
     if kind is None:

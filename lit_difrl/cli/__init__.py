@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from difflib import get_close_matches
 from importlib import import_module
 
-from lit_difrl.errors import UserError
+from lit_difrl.errors import UserError, did_you_mean
 
 COMMANDS = {
     "fit": "Train a model: distillation, RL, SFT or DPO.",
@@ -65,6 +64,5 @@ def _dispatch(argv: list[str]) -> None:
                 sys.path.append(here)
             import_module(f"{__name__}.{command}").main(options)
         case [unknown, *_]:
-            close = get_close_matches(unknown, COMMANDS, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"Use one of {', '.join(COMMANDS)}."
+            hint = did_you_mean(unknown, COMMANDS, f"Use one of {', '.join(COMMANDS)}.")
             raise UserError(f"{unknown!r} is not a command. {hint}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from yaml.reader import Reader, ReaderError
 
 from lit_difrl.cli.overrides import Overrides
 from lit_difrl.data.bundle import bundled
-from lit_difrl.errors import UserError
+from lit_difrl.errors import UserError, did_you_mean
 from lit_difrl.runs.folder import CONFIG, is_run_config
 
 
@@ -44,8 +43,7 @@ def _find(name: str) -> Path:
     names = {path.stem: path for path in sorted(bundled("configs").glob("*.yaml"))}
     if path := names.get(name.removesuffix(".yaml")):
         return path
-    close = get_close_matches(given.stem, names, n=1)
-    hint = f"Did you mean {close[0]}?" if close else f"The bundled ones: {', '.join(names)}."
+    hint = did_you_mean(given.stem, names, f"The bundled ones: {', '.join(names)}.")
     raise UserError(f"--config {name!r} is neither a file nor a bundled config. {hint}")
 
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Iterable
 from contextlib import chdir
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,7 +12,7 @@ from jsonargparse import Namespace, set_parsing_settings
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_difrl.cli.config_files import read_yaml_text
-from lit_difrl.errors import UserError
+from lit_difrl.errors import UserError, did_you_mean
 
 _BOILERPLATE = re.compile(
     r"Parser key |Does not validate against|Subtypes: |Errors:|Given value|Expected a path but|"
@@ -59,7 +57,7 @@ class Parser(LightningArgumentParser):
         if self.exit_on_error:
             raise UserError(self.explain(message)) from ex
         if found := re.match(r"Option '(.+?)' is not accepted", message):
-            message += f".{_did_you_mean(found[1], self.options)}"  # only it knows its options
+            message += f". {did_you_mean(found[1], self.options)}"  # only it knows its options
         super().error(message, ex)
 
     def explain(self, message: str) -> str:
@@ -85,8 +83,9 @@ class Parser(LightningArgumentParser):
     def _unknown(self, key: str, dashes: str) -> str:
         names = [dashes + name for name in self.options]
         ending = [name for name in names if name.endswith(f".{key.rpartition('.')[2]}")]
-        hint = _did_you_mean(dashes + key, names, 0.8) or _did_you_mean(key, ending, 0)
-        return f"There is no option {dashes}{key}.{hint or ' See --help.'}"
+        hint = did_you_mean(key, ending, "See --help.", cutoff=0)
+        hint = did_you_mean(dashes + key, names, hint, cutoff=0.8)
+        return f"There is no option {dashes}{key}. {hint}"
 
 
 def plain_causes(message: str) -> str:
@@ -109,8 +108,3 @@ def _plain(cause: str) -> str:
 
 def _key(message: str) -> str:
     return ".".join(re.findall(r'Parser key "(.+?)"', message))
-
-
-def _did_you_mean(given: str, names: Iterable[str], cutoff: float = 0.6) -> str:
-    close = get_close_matches(given, list(names), 1, cutoff)
-    return f" Did you mean {close[0]}?" if close else ""

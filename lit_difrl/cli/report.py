@@ -6,12 +6,11 @@ import argparse
 import csv
 import os
 import sys
-from difflib import get_close_matches
 from pathlib import Path
 
 from lit_difrl.display.commands import short_path
 from lit_difrl.display.text import printable
-from lit_difrl.errors import UserError
+from lit_difrl.errors import UserError, nearest
 from lit_difrl.report.curves import AXES, Plotter
 from lit_difrl.report.groups import group_runs
 from lit_difrl.report.page import MARK, render_image, render_page
@@ -109,7 +108,7 @@ def _require_logged(names: list[str], runs: list[Run]) -> None:
     logged = {name for run in runs for name in run.metrics}
     for name in names:
         if name not in logged:
-            near = ", ".join(get_close_matches(name, logged, cutoff=0)) or "none"
+            near = nearest(name, logged)
             raise UserError(f"--metric: no run has logged {name!r}. The nearest are: {near}.")
 
 

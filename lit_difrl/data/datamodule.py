@@ -168,7 +168,6 @@ class DataModule(LightningDataModule):
         stage_names = [stage.name for stage in self.stages]
         require(
             "data",
-            (self.order in ("shuffled", "random"), "order must be shuffled or random"),
             (not (self.train and self.stages), "give train or stages, not both (set `train: []`)"),
             (len(set(stage_names)) == len(stage_names), "each stage needs a name of its own"),
             *(

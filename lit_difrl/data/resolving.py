@@ -4,7 +4,6 @@ import glob
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
 from pathlib import Path
 
 from lit_difrl.data import benchmarks, hub, lookup, puzzle_tasks
@@ -13,7 +12,7 @@ from lit_difrl.data.columns import Record, find, folded
 from lit_difrl.data.files import SUFFIXES, read_file
 from lit_difrl.data.in_memory import InMemory
 from lit_difrl.data.source import Source, overlay
-from lit_difrl.errors import UserError
+from lit_difrl.errors import UserError, did_you_mean
 
 _CACHE_FROM_BYTES = 4 * 2**20
 _PACKED = (".gz", ".parquet")
@@ -159,6 +158,5 @@ def _not_found(name: str) -> str:
         names = sorted(f"samples/{sample.stem}" for sample in bundled("data").glob("samples/*"))
     elif path.suffix or len(path.parts) > 1:
         return f"the data file {name} does not exist (looked for {path.absolute()})"
-    close = get_close_matches(name.lower(), names, n=1)
-    hint = f"Did you mean {close[0]}?" if close else f"The names are {', '.join(names)}."
+    hint = did_you_mean(name.lower(), names, f"The names are {', '.join(names)}.")
     return f"{name!r} is not a file, a Hub id like owner/name, a benchmark or a task. {hint}"

@@ -1,14 +1,13 @@
 """The settings that say which rows to read, and how to put them to the model."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from lit_difrl.bounds import Bounds, Count, Limit, Positive
 from lit_difrl.data import in_memory
-from lit_difrl.data.type_checks import check_types
-from lit_difrl.errors import UserError, declared, require, require_bounds
+from lit_difrl.errors import UserError, require, require_types
 from lit_difrl.rewards import GraderSpec
 
 # The config parser reads these at run time, so it is shown only what a config can hold. Python
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     GraderChoice = Any
 else:
     NameOrRows, GraderChoice = str, str | dict[str, Any] | GraderSpec
+_FROM_PYTHON = {"source": Any, "graders": list[GraderChoice | Callable] | None}
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Demonstration:
     """The assistant's reply."""
 
     def __post_init__(self) -> None:
-        check_types(self)
+        require_types("Demonstration", Demonstration, vars(self))
 
     def __repr__(self) -> str:
         # Fingerprints in checkpoints hash this text, so it keeps the class's released name.
@@ -57,14 +57,13 @@ class RowFormat:
     """A cap on the length of responses."""
 
     def __post_init__(self) -> None:
-        self._check_types()
-        require_bounds("data", declared(RowFormat), vars(self))
+        self._check("data", RowFormat)
 
-    def _check_types(self) -> None:
+    def _check(self, owner: str, cls: type) -> None:
         if isinstance(self.few_shot, list | tuple):
             built = (_from_mapping(Demonstration, shot, "few_shot") for shot in self.few_shot)
             self.few_shot = type(self.few_shot)(built)
-        check_types(self, "source")
+        require_types(owner, cls, vars(self), **_FROM_PYTHON)
 
 
 @dataclass
@@ -112,20 +111,14 @@ class Source(RowFormat):
     validation set keeps only it."""
 
     def __post_init__(self) -> None:
-        for name in ("source", "path", "file"):
-            if isinstance(path := getattr(self, name), os.PathLike):
-                setattr(self, name, os.fspath(path))
-        if not isinstance(self.source, str | in_memory.InMemory):
+        if not isinstance(self.source, str | os.PathLike | in_memory.InMemory):
             self.source = in_memory.InMemory(self.source)
         if isinstance(self.domains, Mapping):
             given = self.domains.items()
             self.domains = {name: _from_mapping(RowFormat, form, "domains") for name, form in given}
-        self._check_types()
-        require_bounds(f"data source {self.name!r}", declared(Source), vars(self))
-        require(
-            f"data source {self.name!r}",
-            (bool(self.name.strip()), "source is empty; name a file, benchmark or Hub id"),
-        )
+        self._check(owner := f"data source {self.name!r}", Source)
+        if not self.name.strip():
+            raise UserError(f"{owner}: source is empty; name a file, benchmark or Hub id")
 
     def split_or(self, default: str) -> str:
         return self.split or ("train" if self.holdout else default)
@@ -133,7 +126,7 @@ class Source(RowFormat):
     @property
     def name(self) -> str:
         """`source` as text, also where it is the rows themselves."""
-        return self.source if isinstance(self.source, str) else in_memory.NAME
+        return in_memory.NAME if isinstance(self.source, in_memory.InMemory) else str(self.source)
 
     @property
     def mapped_columns(self) -> list[str]:
@@ -156,8 +149,7 @@ class Stage:
     """Its length in passes over its data, rounded up to a whole step."""
 
     def __post_init__(self) -> None:
-        check_types(self)
-        require_bounds(f"data.stages {self.name!r}", declared(Stage), vars(self))
+        require_types(f"data.stages {self.name!r}", Stage, vars(self))
         require(
             f"data.stages {self.name!r}",
             (bool(self.name.strip()), "give it a name"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lit_difrl.errors import UserError
+from lit_difrl.errors import UserError, nearest
 from lit_difrl.evaluation.result import SetScore
 from lit_difrl.health import response_shape
 from lit_difrl.rewards.tally import Tally
@@ -151,8 +150,7 @@ def check_monitor(
         names += [f"eval/{eval_set.name}/{figure}" for figure in overall]
         names += [f"eval/{eval_set.name}/{d}/{figure}" for d in decodings for figure in figures]
     if monitor not in names:
-        close = difflib.get_close_matches(monitor, names, n=3, cutoff=0)
-        advice = f"The nearest are {', '.join(close)}" if close else "data.eval is empty"
+        advice = f"The nearest are {nearest(monitor, names)}" if names else "data.eval is empty"
         raise UserError(f"{owner}: no evaluation gives {monitor!r}. {advice}")
 
 

@@ -81,7 +81,6 @@ class Distill(Objective):
                 setting.rollout.max_new_tokens < teacher.context,
                 f"rollout.max_new_tokens is beyond the teacher's context of {teacher.context}",
             ),
-            (self.divergence in ("kl", "jsd"), "divergence must be kl or jsd"),
             (self.divergence == "kl" or not self.reverse_weight, "reverse_weight is for kl only"),
             (
                 not self.off_policy_share or setting.stream.has("response") > 0,

@@ -48,11 +48,8 @@ class Draft(Objective):
         self.teacher_temperature, self.divergence = teacher_temperature, divergence
 
     def check(self, setting: Setting) -> None:
-        require(
-            "Draft",
-            (self.divergence in ("kl", "tv"), "divergence must be kl or tv"),
-            (setting.rollout.max_new_tokens >= 2, "rollout.max_new_tokens must be at least 2"),
-        )
+        long_enough = setting.rollout.max_new_tokens >= 2
+        require("Draft", (long_enough, "rollout.max_new_tokens must be at least 2"))
 
     def prepare(self, samples: list[Sample], step: Step) -> list[Example]:
         return [self._example(s, step, 0) for s in samples if s.trajectory.length >= 2]

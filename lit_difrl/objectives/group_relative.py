@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import get_args
 
 from lit_difrl.errors import require
 from lit_difrl.objectives.advantages import Values, group_advantages
@@ -40,7 +39,6 @@ class GroupRelative(SequenceObjective):
                 "least 2",
             ),
             temperature_check(setting.rollout.temperature),
-            (self.truncated in get_args(Truncation), "truncated must be wrong, drop or keep"),
         )
         super().check(setting)
         setting.require_rows(type(self).__name__, "graders")

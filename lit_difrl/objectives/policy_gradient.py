@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ from lit_difrl.training.forward import Forward
 from lit_difrl.training.frozen import Frozen
 from lit_difrl.training.head import Tokens
 from lit_difrl.training.objective import Mean, Objective, Setting
-from lit_difrl.training.states import States, state_checks
+from lit_difrl.training.states import StateKind, States, state_checks
 from lit_difrl.training.step import Step
 from lit_difrl.types import Sample
 
@@ -30,8 +30,8 @@ class PolicyGradient(Objective):
     """Raise the probability of responses that earn more than others to the same prompt.
 
     Args:
-        states: `all` scores each token in the state that it was revealed from. `random` and
-            `coupled` mask the finished response afresh.
+        states: `all` scores each token in the state that it was revealed from. `one` takes one
+            such state a block. `random` and `coupled` mask the finished response afresh.
         shrink: With `all`, merge this many consecutive rounds.
         mask_rate: The range that `random` and `coupled` draw each block's masking rate from.
         clip_low: The ratio is clipped below at 1 - clip_low.
@@ -59,7 +59,7 @@ class PolicyGradient(Objective):
 
     def __init__(
         self,
-        states: Literal["all", "random", "coupled"] = "all",
+        states: StateKind = "all",
         shrink: Limit = 1,
         mask_rate: tuple[Share, Share] = (0.0, 1.0),
         clip_low: Share = 0.2,
@@ -157,14 +157,11 @@ class PolicyGradient(Objective):
             ),
             temperature_check(setting.rollout.temperature),
             (self.states == "all" or not self.value, "a value model needs states: all"),
-            (self.kl_anchor in ("old", "reference"), "kl_anchor must be old or reference"),
             (
                 self.kl_anchor == "reference" or not (self.reference.name or self.refresh_every),
                 "reference and refresh_every need kl_anchor: reference",
             ),
-            (self.old_logprobs in ("sampler", "recompute"), "old_logprobs is sampler or recompute"),
             (low <= high, "accuracy_band must be [low, high], between 0 and 1"),
-            (self.truncated in get_args(Truncation), "truncated must be wrong, drop or keep"),
             (
                 bool(self.value or self.process_reward) or self.gamma == self.gae_lambda == 1,
                 "gamma and gae_lambda need a value model or a process reward",

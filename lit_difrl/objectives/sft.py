@@ -37,11 +37,7 @@ class SFT(Objective):
         self.states, self.mask_rate = states, mask_rate
 
     def check(self, setting: Setting) -> None:
-        require(
-            "SFT",
-            (self.states not in ("all", "one"), "a reference has no rounds: use random or coupled"),
-            *state_checks(self.states, 1, self.mask_rate),
-        )
+        require("SFT", *state_checks(self.states, 1, self.mask_rate))
         setting.require_rows("SFT", "response")
 
     def prepare(self, samples: list[Sample], step: Step) -> list[Example]:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from lit_difrl.bounds import Ceiling, PositiveWeight
-from lit_difrl.errors import require
 from lit_difrl.policy import Policy, PolicyConfig, load_policy
 from lit_difrl.training.example import Example
 from lit_difrl.training.forward import Forward
@@ -40,7 +39,6 @@ class ValueModel(Configurable, nn.Module):
         loss_weight: PositiveWeight = 1.0,
     ) -> None:
         super().__init__()
-        require("ValueModel", (backbone in ("shared", "own"), "backbone must be shared or own"))
         self.backbone, self.lr_scale = backbone, lr_scale
         self.clip, self.loss_weight = clip, loss_weight
         self.body: Policy | None = None

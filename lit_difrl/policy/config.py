@@ -50,7 +50,6 @@ class Drafter(Lora):
         super().__post_init__()
         require(
             "drafter",
-            (self.noise in ("mask", "uniform"), f"noise must be mask or uniform, not {self.noise}"),
             (
                 self.bidirectional or not self.markov_width,
                 "noise: uniform is a layout with no Markov head, so set markov_width to 0",

@@ -1,7 +1,7 @@
 """How to decode, and with what resources."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 
 from lit_difrl.bounds import Bounds, Count, Limit, Margin, Positive, PositiveShare, Share
 from lit_difrl.errors import require, require_types
@@ -57,7 +57,6 @@ class Decoding:
                 f"max_new_tokens ({self.max_new_tokens}) leaves no room for a prompt in the "
                 f"model's context of {context} tokens",
             ),
-            (self.unmasking in get_args(Unmasking), f"unmasking is one of {get_args(Unmasking)}"),
             (
                 context is None or size <= context,
                 f"block_size ({size}) is beyond the model's context of {context} tokens",
@@ -67,7 +66,6 @@ class Decoding:
                 f"steps_per_block ({steps}) must be between 1 and the block size ({size})",
             ),
             (all(self.stop), "a stop string cannot be empty"),
-            (self.draft in (None, *get_args(Draft)), f"draft is one of {get_args(Draft)}, or null"),
         )
 
     def check_draft(self, name: str, causal: bool, has_drafter: bool) -> None:
@@ -118,4 +116,3 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         require_types("engine", EngineConfig, vars(self))
-        require("engine", (self.fallback in ("warn", "error"), "fallback must be warn or error"))

@@ -6,7 +6,6 @@ checkpoint needs.
 
 from __future__ import annotations
 
-import difflib
 import logging
 import math
 import os
@@ -21,7 +20,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_difrl.bounds import NO_LIMIT, Bounds, Count, Margin
-from lit_difrl.errors import Interrupted, UserError, require, require_bounds
+from lit_difrl.errors import Interrupted, UserError, nearest, require, require_bounds
 from lit_difrl.trainer.checkpoint_io import CheckpointReader
 
 _log = logging.getLogger(__name__)
@@ -63,7 +62,7 @@ class _Loop(_FitLoop):
             logged = list(self.trainer.callback_metrics)
             for owner, name in monitors(self.trainer).items():
                 if name not in logged and name in str(error):
-                    close = ", ".join(difflib.get_close_matches(name, logged, n=3, cutoff=0))
+                    close = nearest(name, logged)
                     message = f"{owner}: {name!r} has not been logged. The nearest are {close}"
                     raise UserError(message) from None
             raise

@@ -85,8 +85,6 @@ class Objective(Configurable, nn.Module):
 
     def __init__(self, mean: Mean = "sequence") -> None:
         super().__init__()
-        if mean not in ("sequence", "token"):
-            raise UserError(f"{type(self).__name__}: mean must be sequence or token, not {mean!r}")
         self.mean = mean
 
     def prepare(self, samples: list[Sample], step: Step) -> list[Example]:

@@ -9,7 +9,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -226,7 +226,6 @@ def state_checks(
     """For `errors.require`: what an objective's settings for its states must satisfy."""
     low, high = mask_rate
     return [
-        (kind in get_args(StateKind), f"states must be one of {', '.join(get_args(StateKind))}"),
         (shrink <= 1 or kind == "all", "shrink merges rounds, so it needs states: all"),
         (low <= high, "mask_rate must be [low, high], between 0 and 1"),
     ]

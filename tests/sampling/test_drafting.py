@@ -199,7 +199,7 @@ def test_a_drafted_model_decodes_as_its_source_does(folders, drafters):
     [
         ("plain", {"draft": "model"}, "needs a drafter"),
         ("plain", {"draft": "both"}, "needs a drafter"),
-        ("plain", {"draft": "all"}, "draft is one of"),
+        ("plain", {"draft": "all"}, "draft must be one of"),
         ("plain", {"draft_rows": 65}, "between 1 and 64"),
         ("diffusion", {"draft": "lookup"}, "decoded by block diffusion"),
         ("drafted", {"block_size": 4}, "block_size must be 1"),

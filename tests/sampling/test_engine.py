@@ -207,7 +207,7 @@ def test_a_response_may_fill_the_context_exactly(policy):
         (Request([1]), {"steps_per_block": 5}, "between 1 and the block size"),
         (Request([1]), {"temperature": -1, "top_p": 0}, "temperature.*top_p"),
         (Request([1]), {"stop": "end"}, "stop must be a list of str, not 'end'"),
-        (Request([1]), {"unmasking": "best"}, "unmasking is one of"),
+        (Request([1]), {"unmasking": "best"}, "unmasking must be one of"),
     ],
 )
 def test_impossible_requests_are_refused(policy, request_, settings, message):

@@ -226,7 +226,7 @@ def test_a_long_text_is_bounded_window_by_window(models):
         ({"seed": "x"}, "seed must be"),
         ({"batch_size": "many"}, "batch_size must be"),
         ({"max_length": 10**6}, "max_length must be"),
-        ({"unmasking": "random"}, "unmasking is one of"),
+        ({"unmasking": "random"}, "unmasking must be one of"),
         ({"block_size": "x"}, "block_size must be"),
     ],
 )

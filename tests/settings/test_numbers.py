@@ -5,14 +5,15 @@ import random
 from contextlib import chdir
 from copy import deepcopy
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from lit_difrl import DataModule, EngineConfig, Source
+from lit_difrl import DataModule, EngineConfig, PolicyConfig, Source
 from lit_difrl.callbacks import Checkpoints, Evaluation
 from lit_difrl.errors import UserError, require_types
-from lit_difrl.objectives import SFT, Objective, PolicyGradient
+from lit_difrl.objectives import GSPO, SFT, Objective, PolicyGradient
 from lit_difrl.schedules import Cosine
 from lit_difrl.trainer.strategy import ZeRO
 from lit_difrl.training.update import UpdateConfig
@@ -144,12 +145,31 @@ def test_a_whole_float_becomes_an_int():
         (lambda: EngineConfig(max_active=4.5), "max_active must be a whole number"),
         (lambda: SFT(mask_rate=(0.5,)), "mask_rate must hold 2 values"),
         (lambda: Evaluation(thresholds=np.array([0.5, 90])), "thresholds must be between 0 and 1"),
+        (
+            lambda: EngineConfig(fallback="raise"),
+            "fallback must be one of warn, error, not 'raise'",
+        ),
+        (lambda: Evaluation(mode="most"), "mode must be one of max, min, or null, not 'most'"),
+        (lambda: Evaluation(mode=max), "mode must be 'max' or 'min' or None"),
+        (lambda: DataModule(order="sorted"), "order must be one of shuffled, random"),
+        (lambda: SFT(states="all"), "states must be one of random, coupled"),
+        (lambda: SFT(mean="batch"), "mean must be one of sequence, token"),
+        (lambda: GSPO(truncated="cut"), "truncated must be one of wrong, drop, keep"),
+        (lambda: Source("a", where={2020: 1}), "where must be a dict of Any by name"),
+        (lambda: Source("a", system=Path("system.txt")), "system must be a string"),
         (lambda: ZeRO(timeout_minutes=math.inf), "timeout_minutes must be at most"),
     ],
 )
 def test_refusals(build, message):
     with pytest.raises(UserError, match=message):
         build()
+
+
+def test_a_path_becomes_text_where_a_setting_names_a_file_or_folder():
+    source = Source(Path("a"), path=Path("b"), file=Path("c"))
+    reference = PolicyGradient(reference=Path("d")).reference.name
+    made = source.source, source.path, source.file, reference, PolicyConfig(Path("e")).name
+    assert made == tuple("abcde")
 
 
 def test_a_setting_with_no_declared_bounds_must_be_finite():
