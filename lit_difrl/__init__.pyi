@@ -1,0 +1,13 @@
+from .data.datamodule import DataModule as DataModule
+from .data.source import Source as Source
+from .data.source import Stage as Stage
+from .errors import UserError as UserError
+from .module import DiffusionRL as DiffusionRL
+from .policy import Drafter as Drafter
+from .policy import Lora as Lora
+from .policy import PolicyConfig as PolicyConfig
+from .policy import save_policy as save_policy
+from .sampling import Decoding as Decoding
+from .sampling import EngineConfig as EngineConfig
+from .sampling.generation import load as load
+from .training.update import UpdateConfig as UpdateConfig

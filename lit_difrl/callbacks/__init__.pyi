@@ -1,0 +1,12 @@
+from .base import StepCallback as StepCallback
+from .checkpoints import Checkpoints as Checkpoints
+from .comparison import Comparison as Comparison
+from .cost import Cost as Cost
+from .evaluation import Evaluation as Evaluation
+from .progress import Progress as Progress
+from .report import Report as Report
+from .samples import Samples as Samples
+from .schedules import Schedules as Schedules
+from .stopping import Stopping as Stopping
+from .trackers import TensorBoard as TensorBoard
+from .trackers import Wandb as Wandb
