@@ -21,7 +21,7 @@ import psutil
 from lit_difrl.data import Source
 from lit_difrl.data.checks import find_repeats
 from lit_difrl.data.loading import load_rows
-from lit_difrl.data.stream import Mixture, Ordering, PromptStream
+from lit_difrl.data.stream import Mixture, PromptStream
 
 MB = 1e6
 STORY = "A depot stores crates of apples, pears and plums, and sends a lorry out each morning. " * 2
@@ -40,7 +40,7 @@ def first_batch(path: Path) -> tuple[PromptStream, float]:
     start = time.perf_counter()
     rows = load_rows(Source(str(path)))
     assert not list(find_repeats([rows], {}))
-    stream = PromptStream([Mixture([rows], Ordering(seed=0))], prompts_per_step=128)
+    stream = PromptStream([Mixture([rows])], prompts_per_step=128)
     stream.batch(1)
     return stream, time.perf_counter() - start
 

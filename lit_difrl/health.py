@@ -15,8 +15,8 @@ NGRAM = 4
 class IdleSteps:
     """Fails a run that has never made an update. Once it has, any number of steps may be idle."""
 
-    def __init__(self, causes: list[str] | None) -> None:
-        self.causes = causes
+    def __init__(self) -> None:
+        self.causes: list[str] | None = []
         """Why each of the run's steps made no update. None once one has."""
 
     def add(self, samples: Sequence[Sample], metrics: Mapping[str, float], limit: int) -> None:

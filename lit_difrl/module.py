@@ -109,7 +109,7 @@ class DiffusionRL(LightningModule):
         self.save_hyperparameters(hyperparameters.describe(arguments))
 
         self.seed, self.ranks = 0, Ranks()
-        self.updater, self.idle_steps = Updater(self.update), IdleSteps([])
+        self.updater, self.idle_steps = Updater(self.update), IdleSteps()
         self.metrics: dict[str, float] = {}
         """The latest value of every metric. Those of a step last until the next step ends."""
         self._recorded: set[str] = set()
@@ -142,7 +142,7 @@ class DiffusionRL(LightningModule):
             for update in self.updater.train(self.objective, samples, step):
                 self._hook("on_update_end", update)
 
-        loop.finish_step(self.trainer)
+        loop.finish_step(self.trainer, self.ranks)
         for name in self.metrics.keys() - self._recorded:
             if name.startswith(("train/", "rollout/")):
                 del self.metrics[name]
@@ -189,17 +189,17 @@ class DiffusionRL(LightningModule):
         # Not in `configure_model`, where ZeRO-3 would shard the frozen models too.
         needed = stage == "predict" or isinstance(self.data, DataModule)
         require(f"trainer.{stage}", (needed, "give it a lit_difrl.DataModule, as datamodule=..."))
-        loop.prepare(self.trainer, stage)
         self.seed, self.ranks = loop.global_seed(), Ranks.connect()
-        self.backend, self._engines = choose_backend(self.trainer), Engines()
+        loop.prepare(self.trainer, stage, self.ranks, self.idle_steps.require_update)
+        self.backend, self._engines = choose_backend(self.trainer, self.ranks), Engines()
         self.backend.fast_paths.strict = self.engine.fallback == "error"
         watch_ranks(self.trainer)
         self.check_settings(stage)
         self._load_policy(self.backend.weight_dtype)
         if stage == "fit":
-            self.data.stream.shuffle(self.seed)
+            self.data.stream.seed = self.seed
             if not self.trainer.global_step:  # the module may have been through another run
-                self.idle_steps = IdleSteps([])
+                self.idle_steps.causes = []
         if stage == "fit" or (self.objective.offline and stage != "predict"):
             self._load_objective()
         self.train()
@@ -250,7 +250,7 @@ class DiffusionRL(LightningModule):
             return
         self.updater.skipped_in_a_row = saved["updater"]["skipped_in_a_row"]
         if saved_state.is_resume(self.trainer):  # a fork must make an update of its own
-            self.idle_steps = IdleSteps(saved.get("idle_steps"))
+            self.idle_steps.causes = saved.get("idle_steps")
         self.metrics.update(saved["metrics"])
         for name, model in self.objective.frozen_models().items():
             model.load_state_dict(saved["frozen"].get(name), self.policy, self.backend.gather)
@@ -278,10 +278,10 @@ class DiffusionRL(LightningModule):
         return module.to(map_location if isinstance(map_location, str | torch.device) else "cpu")
 
     def on_train_batch_end(self, *_: Any) -> None:
-        loop.agree_to_stop(self.trainer)
+        loop.agree_to_stop(self.trainer, self.ranks)
 
     def on_validation_end(self) -> None:
-        loop.agree_to_stop(self.trainer)
+        loop.agree_to_stop(self.trainer, self.ranks)
 
     @property
     def data(self) -> DataModule:

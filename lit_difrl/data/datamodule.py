@@ -19,7 +19,7 @@ from lit_difrl.data.columns import keyword
 from lit_difrl.data.loading import load_rows
 from lit_difrl.data.rows import Rows
 from lit_difrl.data.source import Source, Stage
-from lit_difrl.data.stream import Mixture, Order, Ordering, PromptStream
+from lit_difrl.data.stream import Mixture, Order, PromptStream
 from lit_difrl.errors import UserError, checked, require
 from lit_difrl.rewards import GraderPool
 from lit_difrl.types import Batch, Grade, Response, Row
@@ -188,14 +188,13 @@ class DataModule(LightningDataModule):
     def _load_stream(self) -> PromptStream:
         if not (self.train or self.stages):
             raise UserError("data.train is empty; give it a source, like [{source: rows.jsonl}]")
-        ordering = Ordering(0, self.order, self.ordered_epochs)
         groups = [stage.train for stage in self.stages] or [self.train]
         # A source that several stages replay is read, and counted, once.
         distinct = {repr(source): source for group in groups for source in group}
         loaded = {key: load_rows(source, "train", warn=_warn) for key, source in distinct.items()}
         mixtures = [
-            Mixture([loaded[repr(source)] for source in group], ordering, number)
-            for number, group in enumerate(groups)
+            Mixture([loaded[repr(source)] for source in group], self.order, self.ordered_epochs)
+            for group in groups
         ]
         stream = PromptStream(mixtures, self.prompts_per_step, self.stages, self.ungraded_domains)
         domains = {domain for rows in stream.sources for domain in rows.domains}

@@ -3,7 +3,6 @@
 import math
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
 from typing import Literal
@@ -19,19 +18,18 @@ Order = Literal["shuffled", "random"]
 LONGEST_EPOCH = 10**9  # its order is held in memory, at 8 bytes a row
 
 
-@dataclass(frozen=True)
-class Ordering:
-    seed: int
-    order: Order = "shuffled"
-    ordered_epochs: int = 0
+def steps_in(epochs: float, steps_per_epoch: float) -> int:
+    # Rounded first, or 1.1 epochs of 10 steps would be 12 steps.
+    return math.ceil(round(epochs * steps_per_epoch, 9))
 
 
 class Mixture:
     """Several sources as one endless sequence of rows, an epoch after another."""
 
-    def __init__(self, sources: Sequence[Rows], ordering: Ordering, number: int = 0) -> None:
-        self.sources = sources
-        self._ordering, self._number = ordering, number
+    def __init__(
+        self, sources: Sequence[Rows], order: Order = "shuffled", ordered_epochs: int = 0
+    ) -> None:
+        self.sources, self._order, self._ordered_epochs = sources, order, ordered_epochs
         self._shares = [max(1, round(len(rows) * (rows.source.repeat or 1))) for rows in sources]
         self._starts = np.cumsum([0, *map(len, sources)])
         self.epoch_size = sum(self._shares)
@@ -45,21 +43,17 @@ class Mixture:
         )
         self._epoch = lru_cache(maxsize=2)(self._draw_epoch)
 
-    def shuffle(self, seed: int) -> None:
-        self._ordering = replace(self._ordering, seed=seed)
-        self._epoch.cache_clear()
-
-    def __getitem__(self, position: int) -> Row:
+    def row(self, seed: int, stage: int, position: int) -> Row:
         epoch, offset = divmod(position, self.epoch_size)
-        index = self._epoch(epoch)[offset]
+        index = self._epoch(seed, stage, epoch)[offset]
         source = int(np.searchsorted(self._starts, index, side="right")) - 1
         return self.sources[source][int(index - self._starts[source])]
 
-    def _draw_epoch(self, epoch: int) -> np.ndarray:
-        in_order = epoch < self._ordering.ordered_epochs
-        with_replacement = self._ordering.order == "random" and not in_order
+    def _draw_epoch(self, seed: int, stage: int, epoch: int) -> np.ndarray:
+        in_order = epoch < self._ordered_epochs
+        with_replacement = self._order == "random" and not in_order
         # NumPy promises that RandomState, unlike Generator, draws the same in every version.
-        random = np.random.RandomState([self._ordering.seed % 2**32, self._number, epoch])
+        random = np.random.RandomState([seed % 2**32, stage, epoch])
         parts = []
         for rows, share, start in zip(self.sources, self._shares, self._starts, strict=False):
             copies, rest = divmod(share, len(rows))
@@ -83,12 +77,10 @@ class PromptStream:
         stages: Sequence[Stage] = (),
         ungraded_domains: Collection[str] = (),
     ) -> None:
-        self._mixtures, self._size = mixtures, prompts_per_step
+        self._mixtures, self._size, self.seed = mixtures, prompts_per_step, 0
         self._ungraded_domains = ungraded_domains
         lengths = [
-            # Rounded first, or 1.1 epochs of 10 steps would be 12 steps.
-            stage.steps
-            or max(1, math.ceil(round((stage.epochs or 0) * mixture.epoch_size / self._size, 9)))
+            stage.steps or max(1, steps_in(stage.epochs or 0, mixture.epoch_size / self._size))
             for stage, mixture in zip(stages, mixtures, strict=False)
         ]
         self.stage_ends = dict(zip((s.name for s in stages), accumulate(lengths), strict=True))
@@ -99,11 +91,6 @@ class PromptStream:
         self.sources = list({id(rows): rows for m in mixtures for rows in m.sources}.values())
         self.row_count = sum(map(len, self.sources))
         self.fingerprint = digest(rows.fingerprint for m in mixtures for rows in m.sources)
-
-    def shuffle(self, seed: int) -> None:
-        """Take the order that this seed gives."""
-        for mixture in self._mixtures:
-            mixture.shuffle(seed)
 
     def epochs_ended(self, step: int) -> int:
         """How many of the steps up to this one end a pass."""
@@ -133,7 +120,7 @@ class PromptStream:
         start = stop - self._size
         return Batch(
             step=step,
-            rows=[mixture[position] for position in range(start, stop)],
+            rows=[mixture.row(self.seed, stage, position) for position in range(start, stop)],
             epoch=stop / mixture.epoch_size,
             ends_epoch=stop // mixture.epoch_size > start // mixture.epoch_size,
             stage=names[stage] if names else None,

@@ -74,12 +74,12 @@ def _lazy_mask(*, mask_function: Callable[..., Tensor], **_: Any) -> Tensor:
 
 
 def _record(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **given: Any
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **given: Any
 ) -> Any:
     mask = rest[0] if rest else given.pop("attention_mask", None)
     if "traced_calls" not in given:
         raise Unsupported("its layers do not pass a forward's arguments on to their attention")
-    given["traced_calls"].append((module, query.shape, key.shape, value.shape, mask, given))
+    given["traced_calls"].append((layer, query.shape, key.shape, value.shape, mask, given))
     return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
 
 

@@ -44,7 +44,7 @@ Spans = NDArray[np.int64]
 
 
 def _attend(
-    module: Any,
+    layer: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -55,7 +55,7 @@ def _attend(
 ) -> tuple[Tensor, None]:
     # Under autocast the rotary embedding promotes queries and keys to fp32.
     query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
-    return block_attention(module.layer_idx, query, key, value, module.attention_rule)[None], None
+    return block_attention(layer.layer_idx, query, key, value, layer.attention_rule)[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from lit_difrl.errors import UserError
 from lit_difrl.trainer.strategy import ZeRO
 from lit_difrl.training.backend import Backend
+from lit_difrl.training.ranks import Ranks
 
 _WORKING = "ddp, or the overlay `--config deepspeed_zero2` or `--config deepspeed_zero3`"
 _NEED_WHOLE_TENSORS = (torch.optim.Adafactor, torch.optim.Muon)
@@ -147,5 +148,7 @@ def _class_for(strategy: Any) -> type[LightningBackend]:
     return DDPBackend
 
 
-def choose_backend(trainer: Trainer) -> Backend:
+def choose_backend(trainer: Trainer, ranks: Ranks) -> Backend:
+    if isinstance(trainer.strategy, ZeRO):
+        trainer.strategy.ranks = ranks
     return backend_class(trainer)(trainer)

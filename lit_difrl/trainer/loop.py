@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import torch
@@ -20,8 +20,10 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_difrl.bounds import NO_LIMIT, Bounds, Count, Margin
+from lit_difrl.data.stream import steps_in
 from lit_difrl.errors import Interrupted, UserError, nearest, require, require_bounds
 from lit_difrl.trainer.checkpoint_io import CheckpointReader
+from lit_difrl.training.ranks import Ranks
 
 _log = logging.getLogger(__name__)
 
@@ -45,6 +47,10 @@ TRAINER_BOUNDS = {
 
 class _Loop(_FitLoop):
     """Runs the start and end hooks even with no step left, to complete an interrupted ending."""
+
+    ranks: Ranks
+    check_ending: Callable[[], None]
+    """May refuse to end the run, before any callback writes final/."""
 
     @property
     def skip(self) -> bool:
@@ -78,16 +84,15 @@ class _Loop(_FitLoop):
 
     def on_advance_start(self) -> None:
         super().on_advance_start()
-        agree_to_stop(self.trainer)
+        agree_to_stop(self.trainer, self.ranks)
 
     def on_advance_end(self) -> None:
         super().on_advance_end()
-        agree_to_stop(self.trainer)
+        agree_to_stop(self.trainer, self.ranks)
 
     def on_run_end(self) -> None:
-        if not is_dev_run(self.trainer):  # before any callback writes final/
-            module: Any = self.trainer.lightning_module
-            module.idle_steps.require_update()
+        if not is_dev_run(self.trainer):
+            self.check_ending()
         super().on_run_end()
 
 
@@ -114,7 +119,7 @@ def total_steps(trainer: Trainer) -> int | None:
     stream = trainer.datamodule.stream  # type: ignore[attr-defined]
     limits = [] if trainer.max_steps == -1 else [min(trainer.max_steps, NO_LIMIT)]
     if trainer.max_epochs not in (None, -1) and not (stream.total_steps or is_dev_run(trainer)):
-        limits.append(_steps_in(trainer.max_epochs, stream.steps_per_epoch))
+        limits.append(steps_in(trainer.max_epochs, stream.steps_per_epoch))
     return min(limits, default=stream.total_steps)
 
 
@@ -123,7 +128,7 @@ def check_numbers(trainer: Trainer) -> None:
     require_bounds("trainer", TRAINER_BOUNDS, settings)
 
 
-def prepare(trainer: Trainer, stage: str) -> None:
+def prepare(trainer: Trainer, stage: str, ranks: Ranks, check_ending: Callable[[], None]) -> None:
     """Restate the trainer's limits and intervals in steps."""
     _check_evaluation(trainer, stage)
     trainer.num_sanity_val_steps = 0
@@ -138,9 +143,10 @@ def prepare(trainer: Trainer, stage: str) -> None:
         _check_limits(trainer, staged=stream.total_steps is not None)
     fit_loop, total = trainer.fit_loop, total_steps(trainer)
     fit_loop.__class__ = _Loop
+    vars(fit_loop).update(ranks=ranks, check_ending=check_ending)
     fit_loop.epoch_loop.max_steps = -1 if total is None else total
     if fit_loop.min_epochs and not trainer.min_steps:  # `min_steps` brings a `min_epochs` of 1
-        fit_loop.epoch_loop.min_steps = _steps_in(fit_loop.min_epochs, stream.steps_per_epoch)
+        fit_loop.epoch_loop.min_steps = steps_in(fit_loop.min_epochs, stream.steps_per_epoch)
     fit_loop.min_epochs = 0
     if stream.total_steps or is_dev_run(trainer):
         fit_loop.max_epochs = -1
@@ -150,24 +156,23 @@ def prepare(trainer: Trainer, stage: str) -> None:
         trainer.val_check_interval = total or 1
     elif isinstance(interval := getattr(trainer, "val_check_interval", None), float):
         epochs = interval * (trainer.check_val_every_n_epoch or 1)
-        trainer.val_check_interval = max(1, _steps_in(epochs, stream.steps_per_epoch))
+        trainer.val_check_interval = max(1, steps_in(epochs, stream.steps_per_epoch))
     trainer.check_val_every_n_epoch = None
     for stopper in trainer.early_stopping_callbacks:
         if stopper.monitor.startswith("eval/"):  # a pass may end with no new score
             stopper._check_on_train_epoch_end = False
 
 
-def finish_step(trainer: Trainer) -> None:
+def finish_step(trainer: Trainer, ranks: Ranks) -> None:
     """Count one step, however many optimizer updates it had."""
     progress = trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
     progress.increment_ready()
     progress.increment_completed()
-    agree_to_stop(trainer)
+    agree_to_stop(trainer, ranks)
 
 
-def agree_to_stop(trainer: Trainer) -> None:
+def agree_to_stop(trainer: Trainer, ranks: Ranks) -> None:
     """Stop all ranks if any wants to. A collective."""
-    ranks: Any = trainer.lightning_module.ranks
     trainer.should_stop = any(ranks.gather(bool(trainer.should_stop)))
 
 
@@ -238,11 +243,6 @@ def restore(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
 
 def _set(counter: Any, count: int) -> None:
     vars(counter).update(dict.fromkeys(vars(counter), count))
-
-
-def _steps_in(epochs: Any, steps_per_epoch: float) -> int:
-    # Rounded first, or 1.1 epochs of 10 steps would be 12 steps.
-    return math.ceil(round(epochs * steps_per_epoch, 9))
 
 
 def _check_evaluation(trainer: Any, stage: str) -> None:

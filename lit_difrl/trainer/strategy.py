@@ -15,7 +15,7 @@ from typing import Annotated, Any, NoReturn
 
 import torch
 from lightning.fabric.utilities.seed import reset_seed
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, Strategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
@@ -26,6 +26,7 @@ from lit_difrl.errors import UserError, checked, require
 from lit_difrl.runs import checkpoint_files, shards
 from lit_difrl.trainer import saved_state
 from lit_difrl.trainer.checkpoint_io import save_shards
+from lit_difrl.training.ranks import Ranks
 
 _log = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ class ZeRO(DeepSpeedStrategy):
             logging_batch_size_per_gpu=1,
             timeout=timedelta(minutes=timeout_minutes),
         )
-        self.stage = stage
+        self.stage, self.ranks = stage, Ranks()
         self.engine: Any = None
         self._linear = functional.linear
         self._shards_to_load: Path | None = None
@@ -215,7 +216,7 @@ class ZeRO(DeepSpeedStrategy):
     def save_checkpoint(self, checkpoint: dict, filepath: Any, storage_options: Any = None) -> None:
         if self.engine is None:
             return Strategy.save_checkpoint(self, checkpoint, filepath, storage_options)
-        save_shards(self.engine, checkpoint, Path(self.broadcast(filepath)), self._module.ranks)
+        save_shards(self.engine, checkpoint, Path(self.broadcast(filepath)), self.ranks)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict:
         """Shards that fit this job resume it exactly. Anything else brings its weights alone."""
@@ -249,7 +250,8 @@ class ZeRO(DeepSpeedStrategy):
             self._module.load_state_dict(checkpoint["state_dict"], strict)
 
     @property
-    def _module(self) -> Any:
+    def _module(self) -> LightningModule:
+        assert self.lightning_module is not None
         return self.lightning_module
 
     @property

@@ -3,12 +3,14 @@ from collections import Counter
 import pytest
 
 from lit_difrl.data import Source, Stage
-from lit_difrl.data.stream import Mixture, Ordering, PromptStream
+from lit_difrl.data.stream import Mixture, PromptStream
 from tests.data.helpers import load, numbered
 
 
 def stream(*sources, size, seed=0, **ordering):
-    return PromptStream([Mixture(sources, Ordering(seed, **ordering))], size)
+    made = PromptStream([Mixture(sources, **ordering)], size)
+    made.seed = seed
+    return made
 
 
 def ids(prompts, steps):
@@ -61,7 +63,7 @@ def test_sources_come_up_at_their_rates():
 
 def test_each_stage_has_its_own_rows_and_length():
     stages = [Stage("one", [Source("a")], steps=2), Stage("two", [Source("b")], epochs=1.1)]
-    mixtures = [Mixture([load(numbered(20, name))], Ordering(0)) for name in "ab"]
+    mixtures = [Mixture([load(numbered(20, name))]) for name in "ab"]
     prompts = PromptStream(mixtures, 2, stages)
     assert (prompts.stage_ends, prompts.total_steps) == ({"one": 2, "two": 13}, 13)
     batches = [prompts.batch(step) for step in range(1, 14)]
