@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks.quickstart import fit
 from lit_difrl.cli import report
-from lit_difrl.report.sweep import Table
+from lit_difrl.report.sweep import TextTable
 from lit_difrl.runs.files import final_step, read_metrics
 
 METHODS = ["policy_gradient", "gspo", "espo", "spg", "diffu_grpo"]
@@ -83,7 +83,9 @@ def main() -> None:
 
     runs = {method: [folder / f"{method}-{seed}" for seed in seeds] for method in methods}
     rows = [[method, *summary(own)] for method, own in runs.items()]
-    print(Table("Accuracy, and the means over all steps", [HEADER, *rows]).markdown(), flush=True)
+    print(
+        TextTable("Accuracy, and the means over all steps", [HEADER, *rows]).markdown(), flush=True
+    )
     files = {"out": "report.html", "csv": "table.csv", "svg": "accuracy.svg"}
     outputs = [f"--{option}={folder / name}" for option, name in files.items()]
     report.main([*(str(run) for own in runs.values() for run in own), *outputs])

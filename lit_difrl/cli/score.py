@@ -12,7 +12,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from lit_difrl.cli.score_input import Entry, read_entries
+from lit_difrl.cli.score_input import AnsweredRow, read_entries
 from lit_difrl.cli.score_labels import Agreement
 from lit_difrl.data.source import Source
 from lit_difrl.display.text import printable
@@ -120,7 +120,9 @@ def _column(text: str) -> tuple[str, str]:
     return field, column
 
 
-def _graded(pool: GraderPool, entries: Iterator[Entry]) -> Iterator[tuple[Entry, Grade]]:
+def _graded(
+    pool: GraderPool, entries: Iterator[AnsweredRow]
+) -> Iterator[tuple[AnsweredRow, Grade]]:
     unparsable: dict[str, None] = {}
     while chunk := list(itertools.islice(entries, _ROWS_AT_ONCE)):
         rows = [entry.row for entry in chunk]
@@ -138,7 +140,7 @@ def _graded(pool: GraderPool, entries: Iterator[Entry]) -> Iterator[tuple[Entry,
         )
 
 
-def _groups(entry: Entry) -> Iterator[tuple[str, str]]:
+def _groups(entry: AnsweredRow) -> Iterator[tuple[str, str]]:
     yield "domains", entry.row.domain
     if has_grading_record(entry.fields) and {"set", "decoding"} <= entry.fields.keys():
         yield "sets", "{set}/{decoding}".format_map(entry.fields)

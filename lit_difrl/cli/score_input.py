@@ -20,7 +20,7 @@ from lit_difrl.rewards.spec import BUILT_IN
 _SHIPPED = {*BUILT_IN, *BUILT_IN.values(), *lookup.GRADERS.values()}
 
 
-class Entry(NamedTuple):
+class AnsweredRow(NamedTuple):
     row: Row
     response: Response
     fields: dict[str, Any]
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
     place: str
 
 
-def read_entries(source: Source, warn: Callable[[str], None]) -> Iterator[Entry]:
+def read_entries(source: Source, warn: Callable[[str], None]) -> Iterator[AnsweredRow]:
     path = Path(source.name)
     if not path.is_file():
         raise UserError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
@@ -49,7 +49,7 @@ def read_entries(source: Source, warn: Callable[[str], None]) -> Iterator[Entry]
     mapped = (source.columns or {}).get("response")
     columns = [mapped] if isinstance(mapped, str) else ["response", "completion"]
     for record, row in pairs:
-        yield Entry(row, _response(record, row, columns), record.fields, record.place)
+        yield AnsweredRow(row, _response(record, row, columns), record.fields, record.place)
 
 
 def _records(source: Source) -> Iterator[Record]:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from lit_difrl.cli.score_input import Entry
+from lit_difrl.cli.score_input import AnsweredRow
 from lit_difrl.data.columns import find, fold, folded, is_blank
 from lit_difrl.errors import UserError
 from lit_difrl.rewards import Grade
@@ -30,7 +30,7 @@ class Agreement:
         """By label and verdict."""
         self._differences: list[str] = []
 
-    def add(self, entry: Entry, grade: Grade) -> None:
+    def add(self, entry: AnsweredRow, grade: Grade) -> None:
         label = self._label(entry)
         if label is None or grade.correct is None:
             return
@@ -62,7 +62,7 @@ class Agreement:
         if unlisted := different - len(self._differences):
             yield f"  and {unlisted:,} more; --out writes every row"
 
-    def _label(self, entry: Entry) -> bool | None:
+    def _label(self, entry: AnsweredRow) -> bool | None:
         fields = folded(entry.fields)
         if not self._named and {"extracted", "failure"} <= fields.keys():
             fields.pop("is_correct", None)  # `--out` wrote it.

@@ -158,10 +158,10 @@ class Stage:
         )
 
 
-Settings = TypeVar("Settings", bound=RowFormat)
+Format = TypeVar("Format", bound=RowFormat)
 
 
-def overlay(base: Settings, top: RowFormat) -> Settings:
+def overlay(base: Format, top: RowFormat) -> Format:
     """`base` with every setting that `top` gives. Mappings are merged key by key."""
     given = given_settings(top)
     changes = {

@@ -18,7 +18,7 @@ from lit_difrl.rewards import GraderPool
 from lit_difrl.rewards.paired import paired_difference
 from lit_difrl.rewards.tally import Tally
 from lit_difrl.sampling import Decoding, Engine, EngineConfig, Request
-from lit_difrl.sampling.config import Draft
+from lit_difrl.sampling.config import DraftSource
 from lit_difrl.sampling.generation import load, response_key
 from lit_difrl.types import Response, Row, Trajectory
 
@@ -76,7 +76,7 @@ def plan(models: Sequence[str], choices: Mapping[str, Sequence[Any]]) -> list[En
         foreign = _OF_DENOISING if info.autoregressive else _OF_DRAFTING
         own = {name: values for name, values in choices.items() if not (mixed and name in foreign)}
         if info.drafter:
-            own.setdefault("draft", get_args(Draft))
+            own.setdefault("draft", get_args(DraftSource))
         named = [name for name in own if len(own[name]) > 1 or name in _OF_DRAFTING]
         for values in product(*own.values()):
             settings = dict(zip(own, values, strict=True))

@@ -107,7 +107,7 @@ class PolicyGradient(Objective):
         along = self.process_reward.token_rewards(groups, step) if self.process_reward else {}
         examples, self._token_rewards = [], {}
         for group in groups:
-            advantages = group_advantages([o.reward for o in group], self.standardize)
+            advantages = group_advantages([x.reward for x in group], self.standardize)
             for episode, advantage in zip(group, advantages, strict=True):
                 sample, trajectory = episode.sample, episode.sample.trajectory
                 examples.append(

@@ -32,7 +32,7 @@ class ProcessReward(Configurable):
         model: A Hugging Face causal model to judge with, by Hub id or folder.
         function: Or the path of your own `function(row, prefix)`, which votes +1 or -1.
         every: The tokens between cuts.
-        votes: Votes on each prefix. Unless all agree, the response's episode stands in.
+        votes: Votes on each prefix. Unless all agree, the response's own verdict stands in.
         max_new_tokens: The longest verdict of `model`.
         temperature: The temperature of `model`.
         batch_size: The verdicts that `model` writes at once.

@@ -39,7 +39,8 @@ class AttentionRule:
 BlockAttention = Callable[[int, Tensor, Tensor, Tensor, AttentionRule], Tensor]
 """(layer, query [T, H, D], key [T, K, D], value [T, K, D], rule) -> [T, H, D]"""
 
-Spans = NDArray[np.int64]
+Indices = NDArray[np.int64]
+Spans = Indices
 """[T, N, 2]: token t attends to the tokens in any of its N half-open index ranges."""
 
 
@@ -67,7 +68,7 @@ def in_spans(spans: Tensor, keys: Tensor) -> Tensor:
     return ((keys >= spans[..., 0]) & (keys < spans[..., 1])).any(-1)
 
 
-def windowed(spans: Spans, positions: NDArray[np.int64], window: int | None) -> Spans:
+def windowed(spans: Spans, positions: Indices, window: int | None) -> Spans:
     """The spans less what a window hides. `positions` are the keys', which end with the queries'.
 
     Within a span, positions are consecutive.
@@ -80,7 +81,7 @@ def windowed(spans: Spans, positions: NDArray[np.int64], window: int | None) -> 
     return np.stack([(starts + hidden).clip(starts, ends), ends], axis=-1)
 
 
-def covered(spans: Spans) -> NDArray[np.int64]:
+def covered(spans: Spans) -> Indices:
     """The sorted indices inside any of the spans, in time linear in their number."""
     ranges = spans.reshape(-1, 2)
     ranges = ranges[np.argsort(ranges[:, 0])]

@@ -17,7 +17,7 @@ from lit_difrl.display.text import printable
 from lit_difrl.policy.custom_generate import DEFAULTS
 from lit_difrl.policy.model import Policy
 
-Scores = Sequence[Mapping[str, Any]]
+SavedScores = Sequence[Mapping[str, Any]]
 """One for each set and decoding, as best.json holds them."""
 
 _DIFFUSION = """\
@@ -83,7 +83,7 @@ _FIGURES = {
 }
 
 
-def model_card(policy: Policy, format: str, scores: Scores, name: str) -> str:
+def model_card(policy: Policy, format: str, scores: SavedScores, name: str) -> str:
     """`name` is what its code calls the model: a Hub id, or `.` for the folder itself."""
     origin = _origin(policy.source, exactly=policy.drafter is not None)
     source = origin.get("base_model") or origin["source_folder"]
@@ -166,7 +166,7 @@ def _metadata(card: Path) -> dict[str, Any]:
         return {}
 
 
-def _scores(scores: Scores) -> str:
+def _scores(scores: SavedScores) -> str:
     figures = [name for name in _FIGURES if any(name in score for score in scores)]
     rows = [
         [

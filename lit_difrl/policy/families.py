@@ -11,7 +11,7 @@ from typing import Any
 
 from lit_difrl.errors import require
 
-Settings = dict[str, Any]
+ConfigJson = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Family:
     shift: bool = False
     mask_id: int | None = None
     full_attention: bool = False
-    translate: Callable[[Settings], Settings] = dict
+    translate: Callable[[ConfigJson], ConfigJson] = dict
     """From its config to the architecture's."""
     renamed: tuple[tuple[str, str], ...] = ()
     """Parts of its tensors' names, each with the architecture's, replaced in this order."""
@@ -40,7 +40,7 @@ class Family:
     """Whether it is saved as it was published, for its authors' code."""
 
 
-def _require_as_published(title: str, written: Settings, expected: Mapping[str, Any]) -> None:
+def _require_as_published(title: str, written: ConfigJson, expected: Mapping[str, Any]) -> None:
     require(
         f"Of this family, only models with the layers of {title} are supported",
         *(
@@ -50,14 +50,14 @@ def _require_as_published(title: str, written: Settings, expected: Mapping[str, 
     )
 
 
-def _some(written: Settings, names: str) -> Settings:
+def _some(written: ConfigJson, names: str) -> ConfigJson:
     return {name: written[name] for name in names.split() if name in written}
 
 
 _TOKEN_IDS = "bos_token_id eos_token_id pad_token_id"
 
 
-def _llada(written: Settings) -> Settings:
+def _llada(written: ConfigJson) -> ConfigJson:
     layers = {"block_type": "llama", "activation_type": "silu", "layer_norm_type": "rms"}
     absent = "alibi include_bias include_qkv_bias attention_layer_norm input_emb_norm scale_logits"
     expected = layers | {"rope": True} | dict.fromkeys(absent.split(), False)
@@ -77,7 +77,7 @@ def _llada(written: Settings) -> Settings:
     }
 
 
-def _llada2(written: Settings) -> Settings:
+def _llada2(written: ConfigJson) -> ConfigJson:
     absent = "use_bias use_qkv_bias norm_head use_sliding_window"
     _require_as_published("LLaDA2.0", written, dict.fromkeys(absent.split(), False))
     same = (
@@ -98,12 +98,12 @@ def _llada2(written: Settings) -> Settings:
     }
 
 
-def _dream(written: Settings) -> Settings:
+def _dream(written: ConfigJson) -> ConfigJson:
     _require_as_published("Dream-7B", written, {"use_sliding_window": False})
     return written
 
 
-def _text_part(written: Settings) -> Settings:
+def _text_part(written: ConfigJson) -> ConfigJson:
     settings = _some(written, f"{_TOKEN_IDS} quantization_config") | written["text_config"]
     return {key: value for key, value in settings.items() if key != "model_type"}
 

@@ -20,7 +20,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from lit_difrl.errors import UserError
 from lit_difrl.policy import custom_generate, drafter_folder, peft_folder, sdar
-from lit_difrl.policy.card import Scores, model_card
+from lit_difrl.policy.card import SavedScores, model_card
 from lit_difrl.policy.hub import first_line, quiet
 from lit_difrl.policy.inspection import FORMAT_KEY, FORMAT_VERSION
 from lit_difrl.policy.loading import require_same_shapes
@@ -42,7 +42,7 @@ def save_policy(
     *,
     format: Literal["transformers", "sdar", "peft"] = "transformers",
     extra_files: Mapping[str, str] | None = None,
-    scores: Scores = (),
+    scores: SavedScores = (),
     hub_id: str | None = None,
 ) -> None:
     """Write an ordinary, merged model; or, of a policy with a drafter, the drafter alone.

@@ -21,7 +21,7 @@ AXES = {
 }
 """Each one's unit. All but the first are metrics under `cost/`."""
 
-Line = tuple[Group, str, str | Callable[[Run], Points]]
+Curve = tuple[Group, str, str | Callable[[Run], Points]]
 """Whose it is, its label, and its metric or what gives a run's points."""
 
 
@@ -30,7 +30,7 @@ class Plotter:
     groups: list[Group]
     x: str = "step"
 
-    def chart(self, title: str, lines: Iterable[Line], caption: str, percent: bool) -> Chart:
+    def chart(self, title: str, lines: Iterable[Curve], caption: str, percent: bool) -> Chart:
         """Where each group has one line, it keeps its own colour from chart to chart."""
         series = []
         for place, (group, label, source) in enumerate(lines):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from lit_difrl.display.numbers import ACCEPTANCE, is_share
 from lit_difrl.report.charts import Chart, Series
-from lit_difrl.report.curves import AXES, Line, Plotter
+from lit_difrl.report.curves import AXES, Curve, Plotter
 from lit_difrl.report.groups import Group
 from lit_difrl.report.run import Run
 from lit_difrl.runs.files import Points
@@ -106,7 +106,7 @@ def metric_chart(plotter: Plotter, title: str, names: list[str], caption: str = 
 
 
 def _evaluated(plotter: Plotter, title: str, figure: str) -> Chart:
-    lines: list[Line] = [(group, "", f"eval/{figure}") for group in plotter.groups]
+    lines: list[Curve] = [(group, "", f"eval/{figure}") for group in plotter.groups]
     caption = "The mean over sets of each one's best decoding"
     if len(plotter.groups) == 1:
         group, caption = plotter.groups[0], "Each set under each decoding"

@@ -23,7 +23,7 @@ _USUAL = ("eval/accuracy", "test/accuracy", "eval/loss", "eval/tokens_per_forwar
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     title: str
     rows: list[list[str]]
     """The first holds the headings."""
@@ -55,7 +55,7 @@ class Sweep:
     def pairs(self) -> list[Pair]:
         return pairs(self.groups)
 
-    def results(self) -> Table:
+    def results(self) -> TextTable:
         rows = [
             [g.name, _seeds(g) or "–", _step(g), *(_figure(n, g.values(n)) for n in self.metrics)]
             for g in self.groups
@@ -63,9 +63,9 @@ class Sweep:
         pooled = any(len(group.runs) > 1 for group in self.groups)
         title = "Mean ± standard deviation over seeds, at the last evaluation that they share"
         title = title if pooled else "At the last evaluation"
-        return Table(title, [["Runs", "Seeds", "Step", *self.metrics], *rows])
+        return TextTable(title, [["Runs", "Seeds", "Step", *self.metrics], *rows])
 
-    def differences(self) -> Table:
+    def differences(self) -> TextTable:
         first, rows = self.groups[0], [["Runs", "Set", "Decoding", "Step", "Prompts", "Difference"]]
         for pair in self.pairs:
             group, found = pair.group, pair.result
@@ -78,13 +78,13 @@ class Sweep:
             else:
                 rows.append([*row, number(found.prompts), difference(*found[:3])])
         title = f"Accuracy less that of {first.name}, in points, with a paired 95% interval"
-        return Table(title, rows)
+        return TextTable(title, rows)
 
-    def settings(self) -> Table:
+    def settings(self) -> TextTable:
         groups = [group for group in self.groups if group.settings]
         names = groups[0].settings if groups else {}
         rows = [[name, *(printable(_text(g.settings[name])) for g in groups)] for name in names]
-        return Table("Settings that differ", [["Setting", *(g.name for g in groups)], *rows])
+        return TextTable("Settings that differ", [["Setting", *(g.name for g in groups)], *rows])
 
     def csv(self) -> str:
         """A row for each group. Unless metrics were chosen, it has every score and cost."""

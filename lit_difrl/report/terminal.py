@@ -18,7 +18,7 @@ _LEAST_LINES = 3
 _MOST_TOKENS = 4000
 """More than a screen holds, so that a frame's cost does not grow with the response."""
 
-Response = list[int | None]
+PartialResponse = list[int | None]
 """The token ids so far, with None where a position is still masked."""
 
 
@@ -31,9 +31,9 @@ class DenoisingView:
     stop_ids: Collection[int]
     max_new_tokens: int
     seconds: float = 0.0
-    _last_two: dict[int, tuple[Response, Response]] = field(default_factory=dict)
+    _last_two: dict[int, tuple[PartialResponse, PartialResponse]] = field(default_factory=dict)
 
-    def update(self, responses: dict[int, Response]) -> None:
+    def update(self, responses: dict[int, PartialResponse]) -> None:
         """Take in a round: the responses that are being decoded, by their prompt's index."""
         self._last_two = {
             index: (self._last_two.get(index, ([], []))[1], response)
@@ -58,7 +58,7 @@ class DenoisingView:
         if len(active) > len(shown):
             yield Text(f"and {len(active) - len(shown)} more", "dim")
 
-    def _response(self, before: Response, now: Response) -> Text:
+    def _response(self, before: PartialResponse, now: PartialResponse) -> Text:
         """Masks as shaded cells, and the last round's tokens highlighted."""
         end = next((i for i, token in enumerate(now) if token in self.stop_ids), len(now))
         end = min(end, self.max_new_tokens)

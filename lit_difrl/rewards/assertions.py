@@ -25,7 +25,7 @@ _BUILTINS = frozenset(dir(builtins))
 _ALIASES = {"np": "numpy", "pytest": "pytest"}
 
 
-class Plan(NamedTuple):
+class CasePlan(NamedTuple):
     steps: list[tuple[str, bool]]
     """Each piece of source, in order, and whether it counts as a test."""
     preamble: str
@@ -43,7 +43,7 @@ class Plan(NamedTuple):
 @functools.lru_cache(maxsize=16)  # A group's responses come together.
 def plan_tests(
     cases: tuple[str, ...], setup: str = "", starter: str = "", function: str | None = None
-) -> Plan:
+) -> CasePlan:
     with warnings.catch_warnings(action="ignore"):
         trees = [ast.parse(source) for source in (setup, *cases)]
         read, bound = _global_names([setup, *cases])
@@ -59,7 +59,7 @@ def plan_tests(
     wanted |= free - trusted | _imported_names(trees, text)
     wanted = wanted or _builtin_under_test(trees[1:])
     statements = [node for tree in trees for node in tree.body]
-    return Plan(
+    return CasePlan(
         [(setup, False), *_steps(cases, trees, read, bound)],
         "\n".join([*preamble, ast.unparse(helpers)]),
         sorted((read | used_names(helpers)) - trusted | wanted),

@@ -19,7 +19,7 @@ from lit_difrl.rewards.outputs import same_output, same_value
 from lit_difrl.rewards.python_names import is_python
 from lit_difrl.rewards.python_source import extract_program
 from lit_difrl.rewards.sandbox.client import Sandbox
-from lit_difrl.rewards.sandbox.limits import Limits
+from lit_difrl.rewards.sandbox.limits import RunLimits
 from lit_difrl.types import Grade, Response, Row
 
 DEFAULT_SECONDS = 5.0
@@ -80,7 +80,7 @@ class CodeGrader:
 
     def _grade(self, job: dict[str, Any], tests: CodeTests) -> Grade:
         seconds = self.time_limit or tests.time_limit or DEFAULT_SECONDS
-        limits = Limits(seconds, self.memory_mb, self.output_mb)
+        limits = RunLimits(seconds, self.memory_mb, self.output_mb)
         run = _run_stdio if tests.kind == "stdio" else _run_reported
         passed, timeouts, total, reason = 0, 0, 1, None
         for verdict, total in run(job, tests, limits):  # noqa: B007
@@ -111,7 +111,7 @@ def _job(tests: CodeTests) -> tuple[dict[str, Any], set[str]]:
     return job | plan._asdict() | {"starter": starter, "wanted": None}, plan.wanted
 
 
-def _run_stdio(job: dict[str, Any], tests: CodeTests, limits: Limits) -> _Verdicts:
+def _run_stdio(job: dict[str, Any], tests: CodeTests, limits: RunLimits) -> _Verdicts:
     """Every test gets a new process."""
     for stdin, expected in zip(tests.cases, tests.expected, strict=True):
         stdin = stdin.replace("\r\n", "\n")
@@ -127,7 +127,7 @@ def _run_stdio(job: dict[str, Any], tests: CodeTests, limits: Limits) -> _Verdic
         yield verdict, len(tests.cases)
 
 
-def _run_reported(job: dict[str, Any], tests: CodeTests, limits: Limits) -> _Verdicts:
+def _run_reported(job: dict[str, Any], tests: CodeTests, limits: RunLimits) -> _Verdicts:
     """The tests share a process. One that ends it fails, and the rest start anew."""
     most = _MAX_PYTEST_CASES if tests.kind == "pytest" else len(job.get("steps", tests.cases))
     limits = replace(limits, steps=most + 2)
@@ -146,7 +146,7 @@ def _run_reported(job: dict[str, Any], tests: CodeTests, limits: Limits) -> _Ver
             done += 1
 
 
-def _judge(report: str, expected: tuple[str, ...], limits: Limits) -> _Verdict:
+def _judge(report: str, expected: tuple[str, ...], limits: RunLimits) -> _Verdict:
     try:
         seconds, outcome, value = json.loads(report)
         if seconds > limits.seconds:

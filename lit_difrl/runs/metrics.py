@@ -15,7 +15,7 @@ from lit_difrl.runs.files import METRICS, metric_rows, write_whole
 
 log = logging.getLogger(__name__)
 
-Row = dict[str, str]
+Cells = dict[str, str]
 
 
 class MetricsFile(Logger):
@@ -27,7 +27,7 @@ class MetricsFile(Logger):
         super().__init__()
         self.folder = folder
         self._columns: list[str] = []
-        self._unsettled: dict[int, Row] = {}
+        self._unsettled: dict[int, Cells] = {}
         """The file's last row, which may still grow, and those that are not written yet."""
         self._settled_bytes, self._settled_step = 0, -1
         self._changed = self._failing = False
@@ -82,7 +82,7 @@ class MetricsFile(Logger):
             file.truncate()
         self._settle(rows)
 
-    def _rewrite(self, rows: dict[int, Row]) -> None:
+    def _rewrite(self, rows: dict[int, Cells]) -> None:
         names = {name for row in rows.values() for name in row} - {"step"}
         columns = ["step", *sorted(names)]
         header = dict(zip(columns, columns, strict=True))
@@ -90,7 +90,7 @@ class MetricsFile(Logger):
         self._columns, self._settled_step = columns, -1
         self._settle(rows)
 
-    def _settle(self, written: dict[int, Row]) -> None:
+    def _settle(self, written: dict[int, Cells]) -> None:
         steps = sorted(written)
         self._unsettled = {step: written[step] for step in steps[-1:]}
         self._settled_step = max([self._settled_step, *steps[:-1]])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lit_difrl.sampling.denoising import Denoiser
-from lit_difrl.sampling.runner import Indices, ModelRunner, Rows
+from lit_difrl.sampling.runner import ForwardInput, Indices, ModelRunner
 from lit_difrl.sampling.sequence import Sequence
 
 # Rows that read their sequence's keys together.
@@ -43,7 +43,9 @@ class CanvasDenoiser(Denoiser):
         token_ids, ends = token_ids.reshape(-1, size), lengths.repeat(pieces)
         starts = np.arange(len(ends)) * size - firsts.repeat(pieces)
         places = starts[:, None] + np.arange(size), starts, np.minimum(size, ends - starts)
-        rows = Rows(slots.repeat(pieces), token_ids, *places, np.zeros_like(token_ids), ends=ends)
+        rows = ForwardInput(
+            slots.repeat(pieces), token_ids, *places, np.zeros_like(token_ids), ends=ends
+        )
         block = self.start[slots, None] + np.arange(self.size) - self.policy.shift
         wanted = firsts[:, None] + np.minimum(block, lengths[:, None] - 1)
         return self.runner.forward(rows).flatten(0, 1)[self.runner.on_device(wanted)]

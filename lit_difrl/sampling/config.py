@@ -7,7 +7,7 @@ from lit_difrl.bounds import Bounds, Count, Limit, Margin, Positive, PositiveSha
 from lit_difrl.errors import require, require_types
 
 Unmasking = Literal["static", "dynamic", "sequential", "entropy"]
-Draft = Literal["none", "model", "lookup", "both"]
+DraftSource = Literal["none", "model", "lookup", "both"]
 MOST_DRAFT_ROWS = 64  # who sees whom is the bits of one integer
 
 
@@ -37,7 +37,7 @@ class Decoding:
     """Strings that end a response, beside the model's stop tokens."""
     block_size: Count | None = None
     """Decode with this block size. null: the model's."""
-    draft: Draft | None = None
+    draft: DraftSource | None = None
     """Where an autoregressive model's guesses at its next tokens come from: its drafter (model),
     or earlier matches in the text (lookup). They change the speed, not the response.
     null: both for a model with a drafter, else none."""
@@ -89,7 +89,7 @@ class Decoding:
             ),
         )
 
-    def drafts_from(self, has_drafter: bool) -> Draft:
+    def drafts_from(self, has_drafter: bool) -> DraftSource:
         return self.draft or ("both" if has_drafter else "none")
 
 

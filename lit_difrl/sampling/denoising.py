@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lit_difrl import draws
 from lit_difrl.sampling.decoder import by_decoding, require_finite
-from lit_difrl.sampling.runner import Indices, ModelRunner, Rows
+from lit_difrl.sampling.runner import ForwardInput, Indices, ModelRunner
 from lit_difrl.sampling.sequence import Sequence
 from lit_difrl.sampling.unmasking import choose, draw
 
@@ -92,7 +92,7 @@ class Denoiser:
         starts = np.concatenate([self.start[active], self.start[closing] - size])
         token_ids = np.concatenate([self.tokens[active], self.previous[closing]])
         positions, counts = starts[:, None] + np.arange(size), np.full_like(slots, size)
-        rows = Rows(slots, token_ids, positions, starts, counts, np.zeros_like(token_ids))
+        rows = ForwardInput(slots, token_ids, positions, starts, counts, np.zeros_like(token_ids))
         hidden, self.rows_run = self.runner.forward(rows), token_ids.size
         blocks, closed = hidden[: len(active)], hidden[len(active) :]
         if not self.policy.shift:

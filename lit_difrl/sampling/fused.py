@@ -20,7 +20,7 @@ from lit_difrl.policy.attention import AttentionRule
 from lit_difrl.policy.config import PROJECTIONS
 from lit_difrl.policy.drafter import DraftingLinear
 from lit_difrl.sampling.cache import PagedCache
-from lit_difrl.sampling.guessing import CANDIDATES, Scores
+from lit_difrl.sampling.guessing import CANDIDATES, Candidates
 from lit_difrl.sampling.kernels import cpu
 from lit_difrl.sampling.kernels.cpu import address, members
 
@@ -166,7 +166,7 @@ class FusedModel:
         self._call("product", logits, hidden.contiguous(), len(hidden), self.head)
         return logits
 
-    def score_candidates(self, logits: Tensor, drawn: list[int]) -> Scores:
+    def score_candidates(self, logits: Tensor, drawn: list[int]) -> Candidates:
         """What `guessing.score_candidates` gives."""
         (rows, vocabulary), inner = logits.shape, self.markov.inner
         ids = torch.empty(rows, CANDIDATES, dtype=torch.int64)

@@ -21,7 +21,7 @@ from lit_difrl.sampling.unmasking import likeliest
 CANDIDATES = 16  # as in kernels/guess.c
 UNDRAWN = -1
 
-Scores = tuple[NDArray[np.int64], NDArray[np.float32]]
+Candidates = tuple[NDArray[np.int64], NDArray[np.float32]]
 """The candidates [R, C], and their chances [R, 1 + C, C]: alone, then after each token before.
 With no Markov head, they are [R, 1, C]."""
 
@@ -40,7 +40,7 @@ class Guess:
         return dict(zip(self.tokens, self.chances[row].tolist(), strict=True))
 
 
-def score_candidates(policy: Policy, logits: Tensor, drawn: list[int]) -> Scores:
+def score_candidates(policy: Policy, logits: Tensor, drawn: list[int]) -> Candidates:
     """From logits [R, V], and the token in each row's place.
 
     Where that is UNDRAWN, it is each candidate of the row before in turn.
@@ -58,7 +58,7 @@ def score_candidates(policy: Policy, logits: Tensor, drawn: list[int]) -> Scores
     return ids.cpu().numpy(), chances.cpu().numpy()
 
 
-def guesses_from(scores: Scores, drawn: list[int]) -> list[Guess]:
+def guesses_from(scores: Candidates, drawn: list[int]) -> list[Guess]:
     candidates, chances = scores[0].tolist(), np.fmax(scores[1], 0)  # a diverged drafter's are NaN
     before = [candidates[row - 1] if x == UNDRAWN else [x] for row, x in enumerate(drawn)]
     return [

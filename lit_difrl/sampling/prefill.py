@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_difrl.sampling.runner import ModelRunner, Rows
+from lit_difrl.sampling.runner import ForwardInput, ModelRunner
 
 # Rows that attend together: enough to fill a kernel's tile, and few enough to waste little.
 CPU_ROWS, GPU_ROWS = 8, 16
@@ -34,7 +34,7 @@ def prefill(
     for first in range(0, len(pieces), at_once):
         some = slice(first, first + at_once)
         parts = slots, token_ids, positions, starts, counts, unseen
-        hidden = runner.forward(Rows(*(part[some] for part in parts)))
+        hidden = runner.forward(ForwardInput(*(part[some] for part in parts)))
         ending = np.flatnonzero((starts + counts == lengths)[some])
         last.append(hidden[runner.on_device(ending), runner.on_device(counts[some][ending] - 1)])
     return torch.cat(last)

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lit_difrl.policy import Policy
+from lit_difrl.policy.attention import Indices
 from lit_difrl.policy.fast_path import FastPaths
 from lit_difrl.policy.memory import is_out_of_memory, release_memory
 from lit_difrl.policy.vocabulary import chunk_rows, exclude
@@ -31,12 +32,11 @@ KERNEL, FUSED = "attention kernel", "fused layers"
 COMPILE, GRAPHS = "compiled layers", "CUDA graphs"
 SMALLEST_BUCKET = 32  # rows
 
-Indices = NDArray[np.int64]
 Logits = Iterator[tuple[int, slice, Tensor]]
 
 
 @dataclass(frozen=True)
-class Rows:
+class ForwardInput:
     """The input of one forward."""
 
     slots: Indices
@@ -89,7 +89,7 @@ class ModelRunner:
     def graphs(self) -> CudaGraphs:
         return CudaGraphs(self.cache.device)
 
-    def forward(self, rows: Rows) -> Tensor:
+    def forward(self, rows: ForwardInput) -> Tensor:
         """The hidden states [N, B, H], which are valid until the next forward."""
         cache, (count, size) = self.cache, rows.token_ids.shape
         blocks = _bucket(count, max(1, SMALLEST_BUCKET // size)) if self.static else count

@@ -16,7 +16,15 @@ from lit_difrl.sampling.compiled import CompiledLayers
 from lit_difrl.sampling.config import EngineConfig
 from lit_difrl.sampling.fused import FusedModel, can_fuse
 from lit_difrl.sampling.kernels import has_kernel
-from lit_difrl.sampling.runner import COMPILE, FUSED, GRAPHS, KERNEL, ModelRunner, Route, Rows
+from lit_difrl.sampling.runner import (
+    COMPILE,
+    FUSED,
+    GRAPHS,
+    KERNEL,
+    ForwardInput,
+    ModelRunner,
+    Route,
+)
 
 
 def offered(policy: Policy, config: EngineConfig) -> list[str]:
@@ -76,7 +84,9 @@ def _probe(policy: Policy, route: Route, page: int) -> Tensor:
     for seed in (1, 0) if GRAPHS in route.names else (0,):  # a graph is replayed on new inputs
         token_ids = np.random.default_rng(seed).integers(0, min(policy.vocab_size, 2**14), (3, 4))
         places = starts[:, None] + np.arange(4), starts, counts, unseen
-        rows = Rows(np.array([0, 0, 1]), token_ids, *places, depths if depths.any() else None)
+        rows = ForwardInput(
+            np.array([0, 0, 1]), token_ids, *places, depths if depths.any() else None
+        )
         hidden = runner.forward(rows)[runner.on_device(depths == 0)]
     logits = torch.cat([part for *_, part in runner.logits(hidden, [len(hidden)])])
     logits[:, policy.mask_id : policy.mask_id + 1] = 0

@@ -19,7 +19,7 @@ from lit_difrl.sampling.config import Decoding
 from lit_difrl.sampling.decoder import by_decoding, require_finite
 from lit_difrl.sampling.drafts import Tree, grow, noisy_worths, spelled
 from lit_difrl.sampling.guessing import UNDRAWN, Guess
-from lit_difrl.sampling.runner import Logits, ModelRunner, Rows
+from lit_difrl.sampling.runner import ForwardInput, Logits, ModelRunner
 from lit_difrl.sampling.sequence import Sequence
 from lit_difrl.sampling.unmasking import draw
 
@@ -131,7 +131,7 @@ class Verifier:
         if self.drafter and not self.drafter.config.bidirectional and noisy.any():
             keys = np.array([active[slot].request.key for slot in trees], np.uint64)
             token_ids = np.where(noisy, self.drafter.noise(keys[:, None], positions), token_ids)
-        rows = Rows(
+        rows = ForwardInput(
             np.fromiter(trees, np.int64),
             *(token_ids, positions, starts, counts, unseen),
             depths if noisy.any() else None,

@@ -32,7 +32,7 @@ class Delta(NamedTuple):
 
 
 @dataclass(eq=False)
-class Job:
+class HttpJob:
     """The responses to one HTTP request."""
 
     requests: list[Request]
@@ -53,7 +53,7 @@ class Job:
 
 @dataclass
 class _Choice:
-    job: Job
+    job: HttpJob
     index: int
     text: TextStream
     begun: bool = False
@@ -65,22 +65,22 @@ class Batcher:
     def __init__(self, engine: Engine, queue: int) -> None:
         self.engine, self.capacity = engine, engine.config.max_active + queue
         self.metrics = Metrics()
-        self._arriving: list[Job] = []
-        self._leaving: set[Job] = set()
+        self._arriving: list[HttpJob] = []
+        self._leaving: set[HttpJob] = set()
         self._choices: dict[int, _Choice] = {}
         """By the engine's ids."""
         self._wanted = asyncio.Event()
 
-    def submit(self, requests: list[Request]) -> Job:
+    def submit(self, requests: list[Request]) -> HttpJob:
         held = len(self._choices) + sum(len(job.requests) for job in self._arriving)
         if held + len(requests) > self.capacity:
             message = f"The server holds {held} responses, and takes {self.capacity}. Try again."
             raise ApiError(429, message, code="queue_full")
-        self._arriving.append(job := Job(requests))
+        self._arriving.append(job := HttpJob(requests))
         self._wanted.set()
         return job
 
-    def close(self, job: Job) -> None:
+    def close(self, job: HttpJob) -> None:
         """Free the places of whatever is unfinished."""
         self._leaving.add(job)
         self._wanted.set()

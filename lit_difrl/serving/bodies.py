@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
-from lit_difrl.sampling.config import Draft, Unmasking
+from lit_difrl.sampling.config import DraftSource, Unmasking
 from lit_difrl.serving.limits import LONGEST_STOP, MOST_STOPS, ApiError
 
 Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
@@ -69,7 +69,7 @@ class Body(_Strict):
     entropy_bound: float | None = None
     steps_per_block: int | None = None
     block_size: int | None = None
-    draft: Draft | None = None
+    draft: DraftSource | None = None
     draft_rows: int | None = None
 
     @field_validator("stop", mode="before")

@@ -23,7 +23,7 @@ from lit_difrl.training.states import Blocks
 from lit_difrl.training.step import Step
 from lit_difrl.types import Row, Sample, Trajectory
 
-Pair = tuple[list[int], list[int]]
+TokenPair = tuple[list[int], list[int]]
 """The tokens of a context and of its continuation."""
 
 
@@ -53,7 +53,7 @@ def with_own_vocabulary(policy: Policy, revision: str | None) -> Policy:
 
 def log_likelihoods(
     policy: Policy,
-    pairs: Sequence[Pair],
+    pairs: Sequence[TokenPair],
     count: int,
     seed: int,
     micro_batch_tokens: int,
@@ -80,7 +80,7 @@ def log_likelihoods(
 
 
 def _examples(
-    policy: Policy, pair: Pair, count: int, seed: int, greedy: bool
+    policy: Policy, pair: TokenPair, count: int, seed: int, greedy: bool
 ) -> tuple[list[Example], Example]:
     """The bound's draws, and the states of decoding from the left. They share one clean copy."""
     context, continuation = pair

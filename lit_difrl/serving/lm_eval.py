@@ -28,7 +28,7 @@ from lit_difrl.errors import UserError, checked, require
 from lit_difrl.policy import Policy
 from lit_difrl.sampling import Decoding, EngineConfig, Request
 from lit_difrl.sampling.generation import load
-from lit_difrl.serving.likelihood import Pair, log_likelihoods, with_own_vocabulary
+from lit_difrl.serving.likelihood import TokenPair, log_likelihoods, with_own_vocabulary
 
 NAME = "lit-difrl"
 _DECODING = [field.name for field in fields(Decoding)]
@@ -213,7 +213,7 @@ class LitDifrlLM(TemplateLM):
                     progress.update()
         return results
 
-    def _score(self, pairs: list[Pair], greedy: bool = True) -> list[tuple[float, bool]]:
+    def _score(self, pairs: list[TokenPair], greedy: bool = True) -> list[tuple[float, bool]]:
         tokens = self.engine.config.prefill_tokens
         return log_likelihoods(self._scorer, pairs, self.draws, self._seed, tokens, greedy)
 

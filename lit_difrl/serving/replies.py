@@ -8,7 +8,7 @@ import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
-from lit_difrl.serving.batcher import Job
+from lit_difrl.serving.batcher import HttpJob
 from lit_difrl.serving.bodies import ChatBody, TextBody
 from lit_difrl.serving.limits import ApiError
 from lit_difrl.serving.text import Piece
@@ -18,7 +18,7 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Reply:
-    def __init__(self, body: ChatBody | TextBody, job: Job, model: str) -> None:
+    def __init__(self, body: ChatBody | TextBody, job: HttpJob, model: str) -> None:
         self.body, self.job, self.is_chat = body, job, isinstance(body, ChatBody)
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self.head = {

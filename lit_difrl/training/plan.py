@@ -13,7 +13,7 @@ from lit_difrl.training.example import Example
 
 
 @dataclass(frozen=True)
-class Share:
+class Minibatch:
     """One update's examples."""
 
     everyone: list[Example]
@@ -22,12 +22,12 @@ class Share:
 
 def plan_updates(
     examples: Sequence[Example], sequences: int | None, key: int, rank: int, ranks: int
-) -> list[Share]:
+) -> list[Minibatch]:
     """The fewest updates of at most `sequences` sequences, as equal in size as they can be."""
     units = _shuffled_units(examples, key)
     count = -(-len(units) // (sequences or len(units) or 1))
     updates = [units[len(units) * n // count : len(units) * (n + 1) // count] for n in range(count)]
-    return [Share(sum(update, []), sum(balance(update, ranks)[rank], [])) for update in updates]
+    return [Minibatch(sum(update, []), sum(balance(update, ranks)[rank], [])) for update in updates]
 
 
 def balance(units: list[list[Example]], ranks: int) -> list[list[list[Example]]]:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lit_difrl.policy.experts import experts_per_token
 from lit_difrl.training.forward import Forward
-from lit_difrl.training.plan import Share
+from lit_difrl.training.plan import Minibatch
 from lit_difrl.training.step import Step
 
 
@@ -31,16 +31,16 @@ class Balance:
 
     @classmethod
     @torch.no_grad()
-    def measure(cls, share: Share, weight: float, step: Step) -> Balance:
+    def measure(cls, batch: Minibatch, weight: float, step: Step) -> Balance:
         """All ranks must call this."""
         chosen, counts = experts_per_token(step.policy.model.config) or 1, torch.tensor(0)
-        for packed in step.micro_batches(share.own, step.policy, step.backend.sharded):
+        for packed in step.micro_batches(batch.own, step.policy, step.backend.sharded):
             logits = _router_logits(Forward.run(step.policy, packed, step.backend, routed=True))
             picks = torch.zeros_like(logits).scatter_(-1, logits.topk(chosen).indices, 1)
             counts = counts + picks.count_nonzero(0).cpu()
             step.work["forward"] += len(packed.token_ids)
         total = sum(step.ranks.gather(counts), torch.tensor(0))
-        tokens = sum(example.size for example in share.everyone)
+        tokens = sum(example.size for example in batch.everyone)
         return cls((total / tokens).to(step.backend.device), weight / tokens)
 
     def loss(self, forward: Forward, step: Step) -> Tensor:

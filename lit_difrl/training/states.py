@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_difrl import draws
+from lit_difrl.policy.attention import Indices
 from lit_difrl.sampling.sequence import whole_blocks
 from lit_difrl.types import Trajectory
 
 Flags = NDArray[np.bool_]
-Indices = NDArray[np.int64]
 StateKind = Literal["all", "one", "random", "coupled"]
 
 

@@ -22,7 +22,7 @@ from lit_difrl.training.example import Example
 from lit_difrl.training.loss import micro_batch_loss, probes
 from lit_difrl.training.objective import Objective
 from lit_difrl.training.packing import Packed
-from lit_difrl.training.plan import Share, plan_updates
+from lit_difrl.training.plan import Minibatch, plan_updates
 from lit_difrl.training.routing import Balance
 from lit_difrl.training.step import Step
 from lit_difrl.types import Sample, UpdateResult
@@ -68,14 +68,14 @@ class Updater:
     ) -> Iterator[UpdateResult]:
         """Make the step's updates, and yield each when it is done."""
         passes = self._prepare(objective, samples, step, self.config.sequences, self.config.passes)
-        shares, queue = passes[0], list(passes[0])
+        planned, queue = passes[0], list(passes[0])
         for number in range(1, len(passes)):
-            noise = draws.uniform(step.key("pass", number), np.arange(len(shares)))
+            noise = draws.uniform(step.key("pass", number), np.arange(len(planned)))
             queue += [passes[number][place] for place in noise.argsort(stable=True)]
 
         norms = []
-        for index, share in enumerate(queue):
-            losses = self._fit(partial(self._run, objective, share, step, index == 0), step)
+        for index, batch in enumerate(queue):
+            losses = self._fit(partial(self._run, objective, batch, step, index == 0), step)
             norm = step.backend.step(self.config.max_grad_norm)
             skipped = not math.isfinite(norm)
             self._count(skipped, step)
@@ -90,13 +90,13 @@ class Updater:
             step.log("train/grad_norm_max", max(norms))
         step.log("train/updates", len(norms))
         step.log("train/skipped_updates", len(queue) - len(norms))
-        step.log("train/scored_tokens", sum(e.size for share in shares for e in share.everyone))
+        step.log("train/scored_tokens", sum(e.size for batch in planned for e in batch.everyone))
 
     @torch.no_grad()
     def assess(self, objective: Objective, samples: list[Sample], step: Step) -> None:
         """Log what one update on all the samples would, and change nothing."""
-        for share in self._prepare(objective, samples, step, None, 1)[0]:
-            losses = self._fit(partial(self._run, objective, share, step, probe=False), step)
+        for batch in self._prepare(objective, samples, step, None, 1)[0]:
+            losses = self._fit(partial(self._run, objective, batch, step, probe=False), step)
             _log_losses(objective, losses, step)
 
     def _prepare(
@@ -106,7 +106,7 @@ class Updater:
         step: Step,
         sequences: int | None,
         passes: int,
-    ) -> list[list[Share]]:
+    ) -> list[list[Minibatch]]:
         """Each pass's updates. All are drawn now, so that the old policy can score their states."""
         step.micro_batch_tokens = int(min(self.config.micro_batch_tokens, self._budget_that_fits))
         kept = [sample for sample in samples if not sample.dropped]
@@ -119,12 +119,12 @@ class Updater:
                 examples += [example] if example.size else []
 
         ranks = step.ranks
-        shares = plan_updates(examples, sequences, step.key("order"), ranks.rank, ranks.size)
-        later = [[_redrawn(objective, x, step, n) for x in shares] for n in range(1, passes)]
-        own = list(dict.fromkeys(e for share in chain(shares, *later) for e in share.own))
+        planned = plan_updates(examples, sequences, step.key("order"), ranks.rank, ranks.size)
+        later = [[_redrawn(objective, x, step, n) for x in planned] for n in range(1, passes)]
+        own = list(dict.fromkeys(e for batch in chain(planned, *later) for e in batch.own))
         for number, (_, _, term) in enumerate(objective.parts()):
             self._fit(partial(term.annotate, _of_part(own, number), step), step)
-        return [shares, *later]
+        return [planned, *later]
 
     def _fit(self, work: Callable[[], T], step: Step) -> T:
         """Do `work`, again in smaller micro-batches if memory runs out."""
@@ -150,20 +150,20 @@ class Updater:
                 f"out of memory; micro-batches now hold {budget // 2} tokens", stacklevel=2
             )
 
-    def _run(self, objective: Objective, share: Share, step: Step, probe: bool) -> list[float]:
+    def _run(self, objective: Objective, batch: Minibatch, step: Step, probe: bool) -> list[float]:
         """Each term's loss over all ranks, with its gradient accumulated if gradients are on."""
         terms, backend = [term for _, _, term in objective.parts()], step.backend
         for number, (_, weight, term) in enumerate(objective.parts()):
-            term.before_update(_of_part(share.own, number), step)
-            examples = _of_part(share.everyone, number)
+            term.before_update(_of_part(batch.own, number), step)
+            examples = _of_part(batch.everyone, number)
             for example, token_weight in zip(examples, term.token_weights(examples), strict=True):
                 example.weight = weight * token_weight
 
         routing = self.config.router_loss if torch.is_grad_enabled() else 0.0
-        balance = Balance.measure(share, routing, step) if routing else None
+        balance = Balance.measure(batch, routing, step) if routing else None
         totals = torch.zeros(len(terms), device=backend.device)
-        examples = share.own + (probes(share.own) if probe else [])
-        batches = step.micro_batches(examples, step.policy, in_step=True)
+        examples = batch.own + (probes(batch.own) if probe else [])
+        micro_batches = step.micro_batches(examples, step.policy, in_step=True)
 
         def compute(packed: Packed) -> Tensor:
             losses = micro_batch_loss(terms, packed, step, balance)
@@ -171,9 +171,9 @@ class Updater:
             # A loss that is not finite spoils its gradient too, so that every rank skips it.
             return losses.sum() * (1 + 0 * losses.detach().sum())
 
-        for packed in batches:
+        for packed in micro_batches:
             if torch.is_grad_enabled():
-                backend.accumulate(partial(compute, packed), last=packed is batches[-1])
+                backend.accumulate(partial(compute, packed), last=packed is micro_batches[-1])
             else:
                 compute(packed)
             step.work["trained" if torch.is_grad_enabled() else "forward"] += len(packed.token_ids)
@@ -189,12 +189,12 @@ class Updater:
             )
 
 
-def _redrawn(objective: Objective, share: Share, step: Step, number: int) -> Share:
+def _redrawn(objective: Objective, batch: Minibatch, step: Step, number: int) -> Minibatch:
     fresh, parts = {}, objective.parts()
-    for example in share.everyone:
+    for example in batch.everyone:
         fresh[example] = parts[example.part][2].redraw(example, step, number)
         fresh[example].part = example.part
-    return Share(list(fresh.values()), [fresh[example] for example in share.own])
+    return Minibatch(list(fresh.values()), [fresh[example] for example in batch.own])
 
 
 def _of_part(examples: list[Example], number: int) -> list[Example]:

@@ -13,7 +13,7 @@ from lit_difrl.errors import UserError
 from lit_difrl.rewards import GraderPool
 from lit_difrl.rewards.sandbox import launcher
 from lit_difrl.rewards.sandbox.confine import missing_protections
-from lit_difrl.rewards.sandbox.limits import Limits
+from lit_difrl.rewards.sandbox.limits import RunLimits
 from lit_difrl.rewards.sandbox.watch import watch
 from tests.rewards.helpers import grade_code, stdio
 
@@ -121,7 +121,7 @@ def test_a_run_is_watched_on_a_system_without_pidfd(tmp_path, monkeypatch):
     monkeypatch.delattr(os, "pidfd_open", raising=False)
     child = os.posix_spawnp("true", ["true"], {})
     # Every child of this process counts against the limits, so they are out of reach.
-    limits = Limits(10**6, 10**6, 1, processes=10**6)
+    limits = RunLimits(10**6, 10**6, 1, processes=10**6)
     assert watch(child, str(tmp_path), limits)[:2] == (True, False)
 
 

@@ -10,7 +10,7 @@ from lit_difrl.sampling.cache import PagedCache
 from lit_difrl.sampling.fused import FusedModel, can_fuse
 from lit_difrl.sampling.guessing import UNDRAWN, guesses_from, score_candidates
 from lit_difrl.sampling.kernels import cpu
-from lit_difrl.sampling.runner import FUSED, ModelRunner, Route, Rows
+from lit_difrl.sampling.runner import FUSED, ForwardInput, ModelRunner, Route
 from tests.sampling.helpers import load, random_requests
 from tests.sampling.plain import assert_same, plain_sample
 from tests.sampling.test_kernels import BUILDS, built
@@ -87,7 +87,7 @@ def fused_and_plain(policy, depths):
     count, size = depths.shape
     places, starts = np.tile(np.arange(size), (count, 1)), np.zeros(count, int)
     unseen = (1 << size - 1 - places) - 1
-    rows = Rows(np.arange(count), places + 9, places, starts, starts + size, unseen, depths)
+    rows = ForwardInput(np.arange(count), places + 9, places, starts, starts + size, unseen, depths)
     outputs = []
     for route in (Route((FUSED,), FusedModel(policy)), Route()):
         cache = PagedCache(policy.architecture, count, 32, count, 32, policy.dtype, policy.device)

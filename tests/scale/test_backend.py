@@ -9,6 +9,7 @@ from torch import nn
 
 from lit_difrl.trainer.backends import choose_backend
 from lit_difrl.trainer.strategy import ZeRO
+from lit_difrl.training.ranks import Ranks
 from tests.scale.cluster import on_ranks
 from tests.scale.training import STAGES
 
@@ -34,7 +35,7 @@ class Script(LightningModule):
         self.norms, self.weights = [], []
 
     def setup(self, stage):
-        self.backend = choose_backend(self.trainer)
+        self.backend = choose_backend(self.trainer, Ranks())
 
     def configure_optimizers(self):
         groups = [{"params": list(self.net[layer].parameters())} for layer in (0, 2)]

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_difrl.rewards.processes import remove_tree
-from lit_difrl.rewards.sandbox.limits import Limits
+from lit_difrl.rewards.sandbox.limits import RunLimits
 
 # The last argument holds this copy of the package, which must win over any that is installed.
 # The packages' `__init__` files are skipped, since all that they import makes each fork slower.
@@ -47,7 +47,7 @@ class Sandbox:
     def __init__(self) -> None:
         self._launcher: subprocess.Popen[bytes] | None = None
 
-    def run(self, job: dict[str, Any], limits: Limits, stdin: str = "") -> Execution:
+    def run(self, job: dict[str, Any], limits: RunLimits, stdin: str = "") -> Execution:
         """Run a job. An exception means that the sandbox failed, not the code."""
         secret = secrets.token_hex(16)
         folder = Path(tempfile.mkdtemp(prefix="lit-difrl-code-"))
@@ -67,7 +67,7 @@ class Sandbox:
         finally:
             remove_tree(str(folder))
 
-    def _ask(self, folder: str, limits: Limits, kind: str) -> tuple[bool, bool, float]:
+    def _ask(self, folder: str, limits: RunLimits, kind: str) -> tuple[bool, bool, float]:
         if self._launcher is None or self._launcher.poll() is not None:
             self._start()
         try:

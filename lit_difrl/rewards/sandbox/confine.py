@@ -12,7 +12,7 @@ import struct
 import sys
 
 from lit_difrl.rewards.sandbox import seccomp
-from lit_difrl.rewards.sandbox.limits import MB, Limits
+from lit_difrl.rewards.sandbox.limits import MB, RunLimits
 
 _LIBC = ctypes.CDLL(None)
 _PR_GET_SECCOMP, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 21, 22, 38
@@ -78,7 +78,7 @@ def missing_protections() -> list[str]:
     return missing + ([] if _landlock_version() else ["read and write your files"])
 
 
-def resource_limits(limits: Limits) -> Resources:
+def resource_limits(limits: RunLimits) -> Resources:
     wanted = {
         # A backstop: `watch` ends a slow run first.
         resource.RLIMIT_CPU: math.ceil(limits.seconds * limits.steps) + 2,

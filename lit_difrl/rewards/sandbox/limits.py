@@ -6,7 +6,7 @@ MB = 2**20
 
 
 @dataclass(frozen=True)
-class Limits:
+class RunLimits:
     seconds: float
     """CPU time for each test, over all processes. It may wait for as long again."""
     memory_mb: int

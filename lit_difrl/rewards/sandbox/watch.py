@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from lit_difrl.rewards.sandbox.limits import MB, Limits
+from lit_difrl.rewards.sandbox.limits import MB, RunLimits
 
 _CHECK_SECONDS = 0.1
 _POLL_SECONDS = 0.002
@@ -28,7 +28,7 @@ class _Usage(NamedTuple):
     """Whether any thread is running, or would be if the node had a CPU to spare."""
 
 
-def watch(child: int, folder: str, limits: Limits) -> tuple[bool, bool, float]:
+def watch(child: int, folder: str, limits: RunLimits) -> tuple[bool, bool, float]:
     """Wait for the run to end or pass a limit. Returns (clean exit, timed out, CPU seconds)."""
     try:
         descriptor = os.pidfd_open(child)  # It is readable once the child ends.
@@ -40,7 +40,9 @@ def watch(child: int, folder: str, limits: Limits) -> tuple[bool, bool, float]:
         os.close(descriptor)
 
 
-def _watch(child: int, folder: str, limits: Limits, ending: list[int]) -> tuple[bool, bool, float]:
+def _watch(
+    child: int, folder: str, limits: RunLimits, ending: list[int]
+) -> tuple[bool, bool, float]:
     checked = test_began = time.monotonic()
     reported, cpu_before, waited = 0, 0.0, 0.0
     steps_left = limits.steps
@@ -93,7 +95,7 @@ def _is_active(process: psutil.Process) -> bool:
     )
 
 
-def _too_much_on_disk(folder: str, limits: Limits) -> bool:
+def _too_much_on_disk(folder: str, limits: RunLimits) -> bool:
     count, total, unread = 0, 0, [folder]
     while unread:
         with contextlib.suppress(OSError), os.scandir(unread.pop()) as entries:
