@@ -17,7 +17,6 @@ from lit_difrl.evaluation.stages import StageMatrix
 from lit_difrl.evaluation.summary import check_monitor
 from lit_difrl.evaluation.validation import report_validation
 from lit_difrl.module import DiffusionRL
-from lit_difrl.runs.files import STAGES_JSON
 from lit_difrl.runs.journal import Journal
 from lit_difrl.trainer import loop
 from lit_difrl.types import Batch
@@ -131,7 +130,7 @@ class Evaluation(StepCallback):
             self.stages.add(result)
             module.record(self.stages.metrics())
             if trainer.is_global_zero:
-                self.stages.save(Path(trainer.default_root_dir) / STAGES_JSON.name)
+                self.stages.save(Path(trainer.default_root_dir))
 
     def state_dict(self) -> dict[str, Any]:
         return {"evaluated": self._evaluated, "stages": list(self.stages.rows)}

@@ -17,11 +17,13 @@ from rich.console import Console
 from lit_difrl.bounds import Limit
 from lit_difrl.display.commands import short_path
 from lit_difrl.display.numbers import count, metric, number
+from lit_difrl.display.tables import print_facts
 from lit_difrl.errors import checked
 from lit_difrl.evaluation import EvaluationResult
 from lit_difrl.evaluation.scoring import deciding_figure
 from lit_difrl.module import DiffusionRL
-from lit_difrl.report.ending import Ending, print_facts
+from lit_difrl.policy.model import whole_shape
+from lit_difrl.report.ending import Ending
 from lit_difrl.report.status import Status, shown_live
 from lit_difrl.sampling import Decoding
 from lit_difrl.trainer.loop import is_dev_run
@@ -57,7 +59,7 @@ class Progress(ProgressBar):
         if module.policy.drafter is not None:  # in case this job never evaluates
             self._ending.monitor = "eval/tokens_per_forward"
         if self._enabled:
-            print_facts(_summary(trainer, module))
+            print_facts(summary(trainer, module))
             self._show(trainer, module)
 
     def on_train_start(self, trainer: Trainer, module: DiffusionRL) -> None:
@@ -137,10 +139,9 @@ class Progress(ProgressBar):
             print(line, flush=True)
 
 
-def _summary(trainer: Trainer, module: DiffusionRL) -> dict[str, str]:
+def summary(trainer: Trainer, module: DiffusionRL) -> dict[str, str]:
     policy, data, total = module.policy, module.data, module.total_steps
-    # ZeRO-3 empties the parameters, and keeps their size as `ds_numel`.
-    size = sum(getattr(p, "ds_numel", p.numel()) for p in policy.parameters())
+    size = sum(whole_shape(weight).numel() for weight in policy.parameters())
     blocks = f"blocks of {policy.block_size}{', shifted' * policy.shift}"
     decodes = blocks if policy.drafter is None else "with a drafter"
     device = trainer.strategy.root_device.type
@@ -167,13 +168,13 @@ def _interval(trainer: Trainer) -> int | None:
 
 def _evaluation_lines(result: EvaluationResult) -> Iterator[str]:
     for score in result.scores:
-        summary, parts = score.summary, [f"{score.set}/{score.decoding}"]
-        if "accuracy" in summary:
-            parts.append(f"accuracy {summary['accuracy']:.1%}")
+        figures, parts = score.summary, [f"{score.set}/{score.decoding}"]
+        if "accuracy" in figures:
+            parts.append(f"accuracy {figures['accuracy']:.1%}")
         for unit in ("round", "forward"):
-            if speed := summary.get(f"tokens_per_{unit}"):
+            if speed := figures.get(f"tokens_per_{unit}"):
                 parts.append(f"tokens/{unit} {number(speed)}")
-        if speed := summary.get("tokens_per_second"):
+        if speed := figures.get("tokens_per_second"):
             parts.append(f"{number(speed)} tokens/s")
         if score.model == "policy":
             yield " | ".join(parts)

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
-from typing import get_args
 
 from lightning.pytorch import Trainer
 
@@ -17,15 +16,7 @@ from lit_difrl.errors import checked
 from lit_difrl.evaluation import EvaluationResult
 from lit_difrl.evaluation.result import score_records
 from lit_difrl.module import DiffusionRL
-from lit_difrl.runs.files import write_whole
-from lit_difrl.runs.samples import (
-    Line,
-    SampleKind,
-    json_line,
-    sample_record,
-    samples_path,
-    samples_paths,
-)
+from lit_difrl.runs.samples import Line, forget_samples_after, sample_record, write_samples
 from lit_difrl.types import Sample
 
 log = logging.getLogger(__name__)
@@ -52,11 +43,8 @@ class Samples(StepCallback):
         self.every_n_steps, self.rollouts, self.table_rows = every_n_steps, rollouts, table_rows
 
     def on_train_start(self, trainer: Trainer, module: DiffusionRL) -> None:
-        """Forget the steps that a killed run took after its last checkpoint."""
-        for kind in get_args(SampleKind) if trainer.is_global_zero else ():
-            for step, path in samples_paths(Path(trainer.default_root_dir), kind).items():
-                if step > trainer.global_step:
-                    path.unlink(missing_ok=True)
+        if trainer.is_global_zero:
+            forget_samples_after(Path(trainer.default_root_dir), trainer.global_step)
 
     def on_grading_end(self, trainer: Trainer, module: DiffusionRL, samples: list[Sample]) -> None:
         step, every = trainer.global_step + 1, self.every_n_steps
@@ -68,7 +56,7 @@ class Samples(StepCallback):
             grid = {"block_size": policy.block_size, "full_attention": policy.full_attention}
             shared = {"settings": asdict(module.rollout) | grid}
             lines = [sample_record(s, policy.tokenizer, regradable=False) | shared for s in kept]
-            self._write(trainer, "rollout", step, lines)
+            write_samples(Path(trainer.default_root_dir), "rollout", step, lines)
             self._log_table(trainer, "samples/rollout", step, lines)
 
     def on_evaluation_end(
@@ -77,18 +65,13 @@ class Samples(StepCallback):
         if not (trainer.is_global_zero and trainer.state.fn == "fit"):
             return
         tokenizer, scores = module.policy.tokenizer, result.scores
-        self._write(trainer, "eval", result.step, score_records(scores, tokenizer))
+        write_samples(
+            Path(trainer.default_root_dir), "eval", result.step, score_records(scores, tokenizer)
+        )
         for score in scores:
             if score.model == "policy":
                 key = f"samples/{score.set}/{score.decoding}"
                 self._log_table(trainer, key, result.step, score_records([score], tokenizer))
-
-    def _write(self, trainer: Trainer, kind: SampleKind, step: int, lines: Iterable[Line]) -> None:
-        path = samples_path(Path(trainer.default_root_dir), kind, step)
-        try:
-            write_whole(path, (json_line({"step": step} | line) for line in lines))
-        except OSError as error:
-            log.warning("%s was not written, and training goes on: %s", path, error)
 
     def _log_table(self, trainer: Trainer, key: str, step: int, lines: Iterable[Line]) -> None:
         loggers = [logger for logger in trainer.loggers if hasattr(logger, "log_table")]

@@ -7,6 +7,7 @@ import json
 from dataclasses import asdict
 
 from lit_difrl.bounds import Positive
+from lit_difrl.display.tables import print_table
 from lit_difrl.display.text import printable
 from lit_difrl.doctor.checks import Check, run_checks
 from lit_difrl.errors import UserError, require_bounds
@@ -48,14 +49,14 @@ def main(argv: list[str]) -> None:
         memory = {"memory": plan} if plan else {}
         print(json.dumps({"ok": ok, "checks": list(map(asdict, done)), **memory}))
     elif plan:
-        print(_table(plan))
+        _print_plan(plan)
     if not ok:
         raise SystemExit(1)
 
 
-def _table(phases: dict[str, dict[str, float]]) -> str:
+def _print_plan(phases: dict[str, dict[str, float]]) -> None:
     parts = dict.fromkeys(part for parts in phases.values() for part in parts if parts[part])
     rows = {part: [parts.get(part, 0.0) for parts in phases.values()] for part in parts}
     rows["total"] = [sum(parts.values()) for parts in phases.values()]
-    lines = [f"{part:18}{''.join(f'{x / 2**30:12.1f}' for x in row)}" for part, row in rows.items()]
-    return "\n".join(["", f"{'GiB a device':18}{''.join(f'{x:>12}' for x in phases)}", *lines])
+    cells = [[part, *(f"{size / 2**30:.1f}" for size in row)] for part, row in rows.items()]
+    print_table("GiB a device", ["part", *phases], cells)

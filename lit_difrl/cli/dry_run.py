@@ -12,13 +12,13 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
 from lit_difrl.callbacks.checkpoints import Checkpoints
+from lit_difrl.callbacks.progress import summary
 from lit_difrl.cli.command import Command
 from lit_difrl.data.encoding import encode_prompt
 from lit_difrl.display.commands import short_path
-from lit_difrl.display.numbers import count
+from lit_difrl.display.tables import print_facts
 from lit_difrl.errors import UserError
 from lit_difrl.module import DiffusionRL
-from lit_difrl.report.ending import print_facts
 from lit_difrl.runs import checkpoint_files
 from lit_difrl.runs import folder as folders
 from lit_difrl.trainer import saved_state
@@ -60,21 +60,16 @@ class DryRun(Callback):
         self._start = start
 
     def on_fit_start(self, trainer: Trainer, module: DiffusionRL) -> None:
-        folder, data, total = Path(trainer.default_root_dir), module.data, module.total_steps
+        folder, data = Path(trainer.default_root_dir), module.data
         firsts = [s.rows[0] for s in (*data.eval_sets, *data.test_sets)]
         for row in [*data.stream.batch(1).rows, *firsts]:
             encode_prompt(module.policy.tokenizer, row)
         step = self._check_start(module, folder)
-        sets = ", ".join(f"{s.name} ({count(len(s.rows), 'row')})" for s in data.eval_sets)
-        facts = {
-            "Model": module.policy.source,
-            "Objective": type(module.objective).__name__,
-            "Data": count(data.stream.row_count, "row"),
-            "Evaluation": sets or "none",
-            "Length": count(total, "step") if total else "open-ended",
-            "Start": f"{short_path(self._start)}, after step {step}" if self._start else "afresh",
-            "Disk": _check_disk(trainer, module, folder),
-        }
+        facts = summary(trainer, module)
+        del facts["Run folder"]
+        facts["Objective"] = type(module.objective).__name__  # the job's devices are not here
+        start = f"{short_path(self._start)}, after step {step}" if self._start else "afresh"
+        facts |= {"Start": start, "Disk": _check_disk(trainer, module, folder)}
         print_facts(facts)
         print("\nModels, data and graders are fetched and checked. Nothing was trained.")
         raise _Checked

@@ -11,7 +11,7 @@ from lightning.pytorch.strategies import StrategyRegistry
 from lit_difrl.cli.command import Command
 from lit_difrl.cli.messages import plain_messages
 from lit_difrl.doctor.verdict import Verdict, judge
-from lit_difrl.doctor.workload import Placement, workload_of
+from lit_difrl.doctor.workload import Placement, Workload
 from lit_difrl.errors import UserError
 from lit_difrl.trainer.strategy import ZeRO
 
@@ -31,7 +31,7 @@ def verdict_on(
     command: Command, gpu_gb: float | None = None, host_gb: float | None = None
 ) -> Verdict:
     settings = command.config_init.trainer
-    work = workload_of(command.model, command.datamodule, settings.limit_val_batches != 0)
+    work = Workload(command.model, command.datamodule, settings.limit_val_batches != 0)
     host_bytes = host_gb * 2**30 if host_gb else psutil.virtual_memory().total
     return judge(work, _placement(settings, gpu_gb), host_bytes)
 

@@ -12,11 +12,11 @@ from lightning.pytorch import Trainer
 from lit_difrl.callbacks.base import StepCallback
 from lit_difrl.display.commands import short_path
 from lit_difrl.display.numbers import count
+from lit_difrl.display.tables import print_facts
 from lit_difrl.module import DiffusionRL
 from lit_difrl.policy import PolicyConfig, inspect_model
 from lit_difrl.policy.inspection import FORMAT_KEY, ModelInfo
 from lit_difrl.policy.tokens import load_tokenizer
-from lit_difrl.report.ending import print_facts
 from lit_difrl.runs import checkpoint_files
 from lit_difrl.runs.files import BEST, FINAL, read_config
 from lit_difrl.runs.folder import checkpoints

@@ -6,6 +6,7 @@ docs/doctor.md has the method.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, replace
 
 from lit_difrl.doctor.workload import Placement, Workload
@@ -87,16 +88,16 @@ def _chunk(place: Placement) -> float:
 def _engine(work: Workload, place: Placement, held: float) -> Parts:
     policy, width = work.policy, 2 if place.mixed else 4
     copied = place.stage == 3 or work.has_adapter or (place.mixed and not place.stage)
-    copy = copied * width * policy.weights
+    copy_bytes = copied * width * policy.weights
     if policy.can_pack and not (place.gpu_bytes or place.mixed):
         unchanged = policy.trainable < policy.weights and not work.has_adapter
-        copy += policy.weights * (2 if policy.published_in_bf16 and unchanged else 4)
+        copy_bytes += policy.weights * (2 if policy.published_in_bf16 and unchanged else 4)
     sequence = width * policy.cached * work.sampled_tokens
     wanted = sequence * min(-(-work.sampled // place.ranks), work.engine.max_active)
-    budget = (place.gpu_bytes - held - copy) / 2 if place.gpu_bytes else wanted
+    budget = (place.gpu_bytes - held - copy_bytes) / 2 if place.gpu_bytes else wanted
     if work.engine.cache_gb:
         budget = work.engine.cache_gb * GIB
-    return {"sampling copy": copy, "cache": min(wanted, max(budget, sequence))}
+    return {"sampling copy": copy_bytes, "cache": min(wanted, max(budget, sequence))}
 
 
 def _update(work: Workload, place: Placement) -> Parts:
@@ -124,7 +125,8 @@ def remedies(work: Workload, place: Placement, host_bytes: float) -> list[str] |
 
     taken: list[str] = []
     for setting, of_work, of_place in _changes(work, place):
-        changed = replace(work, **of_work), replace(place, **of_place)
+        changed = copy(work), replace(place, **of_place)
+        vars(changed[0]).update(of_work)
         if max(excess(*changed), 0) < excess(work, place):
             taken.append(setting)
             work, place = changed

@@ -12,7 +12,6 @@ from lit_difrl.doctor.sizes import Sizes
 from lit_difrl.module import DiffusionRL
 from lit_difrl.objectives import Draft, Objective
 from lit_difrl.policy import inspect_model
-from lit_difrl.sampling import EngineConfig
 
 USUAL_TOKENS = 512
 """In a prompt where `data.max_prompt_tokens` sets no limit, and in a row's own response."""
@@ -43,63 +42,40 @@ class Helper:
     offload: bool
 
 
-@dataclass(frozen=True)
 class Workload:
-    policy: Sizes
-    has_adapter: bool
-    checkpointing: bool
-    trained_copies: int
-    """2 with a value model that has a backbone of its own."""
-    optimizer_states: int
-    helpers: tuple[Helper, ...]
-    engine: EngineConfig
-    sampled: int
-    """The most responses in a rollout or an evaluation, over all ranks."""
-    sampled_tokens: int
-    """The longest of them, with its prompt."""
-    trained: int
-    """The most sequences in an update, over all ranks."""
-    clean_tokens: int
-    state_tokens: float
-    """Of the longest of them."""
-    micro_batch_tokens: int
+    def __init__(self, module: DiffusionRL, data: DataModule, evaluates: bool) -> None:
+        config, objective = module.policy_config, module.objective
+        info = inspect_model(config.name, config.revision)
+        terms = [term for *_, term in objective.parts()]
+        self.policy = policy = Sizes(config.name, config.revision, config.lora or config.drafter)
+        self.has_adapter, self.checkpointing = bool(config.lora), config.gradient_checkpointing
+        values = [getattr(term, "value", None) for term in terms]
+        self.trained_copies = 1 + sum(value.backbone == "own" for value in values if value)
+        self.optimizer_states = _optimizer_states(module)
+        self.helpers = _helpers(objective, policy, self.has_adapter)
+        self.engine, self.micro_batch_tokens = module.engine, module.update.micro_batch_tokens
 
+        prompt = min(data.max_prompt_tokens or USUAL_TOKENS, policy.context)
+        response = USUAL_TOKENS if objective.offline else module.rollout.max_new_tokens
+        rollout = data.prompts_per_step * module.samples_per_prompt
+        sampled, longest = (0, 0) if objective.offline else (rollout, response)
+        if evaluates and data.eval:
+            limits = [source.limit or math.inf for source in data.eval.values()]
+            sampled = max(sampled, int(min(sum(limits), 2**31)))
+            longest = max([longest, *(x.max_new_tokens for x in module.evaluation.values())])
+        self.sampled, self.sampled_tokens = sampled, min(prompt + longest, policy.context)
+        """The most responses in a rollout or an evaluation, over all ranks, and the longest."""
 
-def workload_of(module: DiffusionRL, data: DataModule, evaluates: bool) -> Workload:
-    config, objective = module.policy_config, module.objective
-    info, terms = inspect_model(config.name, config.revision), [x for *_, x in objective.parts()]
-    policy = Sizes(config.name, config.revision, config.lora or config.drafter)
-    prompt = min(data.max_prompt_tokens or USUAL_TOKENS, policy.context)
-    response = USUAL_TOKENS if objective.offline else module.rollout.max_new_tokens
-    rollout = data.prompts_per_step * module.samples_per_prompt
-    sampled, longest = (0, 0) if objective.offline else (rollout, response)
-    if evaluates and data.eval:
-        limits = [source.limit or math.inf for source in data.eval.values()]
-        sampled = max(sampled, int(min(sum(limits), 2**31)))
-        longest = max([longest, *(x.max_new_tokens for x in module.evaluation.values())])
-
-    block_size, shift = info.grid(config)
-    if info.family.full_attention:
-        states = max(_rounds(term, response) for term in terms) * (prompt + response)
-    else:
-        runs_states = config.drafter or info.drafter or not info.is_causal(block_size, shift)
-        states = bool(runs_states) * max(_rounds(term, block_size) for term in terms) * response
-    values = [getattr(term, "value", None) for term in terms]
-    return Workload(
-        policy,
-        config.lora is not None,
-        config.gradient_checkpointing,
-        1 + sum(value.backbone == "own" for value in values if value),
-        _optimizer_states(module),
-        tuple(_helpers(objective, policy, config.lora is not None)),
-        module.engine,
-        sampled,
-        min(prompt + longest, policy.context),
-        min(module.update.sequences or rollout, rollout),
-        min(prompt + response, policy.context),
-        states,
-        module.update.micro_batch_tokens,
-    )
+        block_size, shift = info.grid(config)
+        if info.family.full_attention:
+            states = max(_rounds(term, response) for term in terms) * (prompt + response)
+        else:
+            runs_states = config.drafter or info.drafter or not info.is_causal(block_size, shift)
+            states = bool(runs_states) * max(_rounds(term, block_size) for term in terms) * response
+        self.trained = min(module.update.sequences or rollout, rollout)
+        """The most sequences in an update, over all ranks."""
+        self.clean_tokens, self.state_tokens = min(prompt + response, policy.context), states
+        """Of the longest of them."""
 
 
 def _rounds(term: Objective, block_size: int) -> float:

@@ -7,8 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from lit_difrl.display.numbers import count, difference
+from lit_difrl.display.tables import print_table
 from lit_difrl.evaluation.comparison import Figures
-from lit_difrl.evaluation.table import print_table
 from lit_difrl.runs.files import COMPARISON_JSON
 
 

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from lit_difrl.display.tables import print_table
 from lit_difrl.evaluation.result import EvaluationResult
-from lit_difrl.evaluation.table import print_table
-from lit_difrl.runs.files import STAGES_JSON, write_whole
-
-log = logging.getLogger(__name__)
+from lit_difrl.runs.files import STAGES_JSON, write_if_possible
 
 _SIGNS = {"accuracy": 1, "loss": -1}
 
@@ -47,12 +44,10 @@ class StageMatrix:
                 metrics |= {f"forgetting/{figure}/{name}": value for name, value in lost.items()}
         return metrics
 
-    def save(self, path: Path) -> None:
+    def save(self, folder: Path) -> None:
         forgetting = {figure: self.forgetting(figure) for figure in _SIGNS}
-        try:
-            write_whole(path, [STAGES_JSON.text(stages=self.rows, forgetting=forgetting)])
-        except OSError as error:
-            log.warning("%s was not written, and training goes on: %s", path, error)
+        text = STAGES_JSON.text(stages=self.rows, forgetting=forgetting)
+        write_if_possible(folder / STAGES_JSON.name, [text])
 
     def show(self) -> None:
         for figure in _SIGNS if self.rows else ():

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from lit_difrl.display.commands import short_path
+from lit_difrl.display.tables import print_table
 from lit_difrl.display.text import printable
 from lit_difrl.evaluation.result import EvaluationResult, SetScore, saved_scores, score_records
 from lit_difrl.evaluation.summary import HELD_OUT
-from lit_difrl.evaluation.table import print_table
 from lit_difrl.runs.files import RESULTS_JSON, VALIDATION_SAMPLES
 from lit_difrl.runs.journal import Journal
 

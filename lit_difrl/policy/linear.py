@@ -15,6 +15,12 @@ _PREFER_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_
 _FEWEST_ROWS = 32  # below this, either library waits on memory
 
 
+def bucket(count: int, splits: int, smallest: int = 1) -> int:
+    """Round up to one of `splits` sizes for each power of two, to keep shapes and padding few."""
+    step = max(1, smallest, (1 << (count - 1).bit_length()) // (2 * splits))
+    return -(-count // step) * step
+
+
 def _by_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
@@ -34,9 +40,9 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     """`F.linear`."""
     if not _suits_onednn(inputs, weight, bias):
         return F.linear(inputs, weight, bias)
-    # oneDNN never frees a shape's kernel, so rows are padded to eight buckets a power of two.
+    # oneDNN never frees a shape's kernel, so rows are padded.
     count = inputs.shape[:-1].numel()
-    padded = F.pad(inputs.flatten(0, -2), (0, 0, 0, -count % (1 << count.bit_length() >> 4)))
+    padded = F.pad(inputs.flatten(0, -2), (0, 0, 0, bucket(count, 8) - count))
     return _OneDnnLinear.apply(padded, weight, bias)[:count].unflatten(0, inputs.shape[:-1])
 
 

@@ -25,7 +25,7 @@ from lit_difrl.policy.hub import first_line, quiet
 from lit_difrl.policy.inspection import ModelInfo, inspect_model
 from lit_difrl.policy.layout import Layout, read_tensors
 from lit_difrl.policy.lora import Adapter
-from lit_difrl.policy.model import Policy
+from lit_difrl.policy.model import Policy, whole_shape
 from lit_difrl.policy.own_forward import OwnForward
 from lit_difrl.policy.tokens import find_mask_id, find_stop_ids, load_tokenizer, name_mask_token
 
@@ -150,7 +150,7 @@ def checkpoint_activations(model: Any) -> None:
     model.disable_input_require_grads()  # only the reentrant kind needs that hook
 
 
-def require_matching_tensors(
+def _require_matching_tensors(
     owner: str, missing: Iterable[str], unexpected: Iterable[str], misshapen: Iterable[str]
 ) -> None:
     """Refuse weights that would leave part of a model random, or that it would ignore."""
@@ -168,10 +168,8 @@ def require_matching_tensors(
 
 
 def require_same_shapes(owner: str, own: Mapping[str, Tensor], given: Mapping[str, Tensor]) -> None:
-    # ZeRO-3 empties `shape`.
-    shapes = {name: getattr(x, "ds_shape", x.shape) for name, x in own.items()}
-    misshapen = [name for name in own.keys() & given if given[name].shape != shapes[name]]
-    require_matching_tensors(owner, own.keys() - given, given.keys() - own, misshapen)
+    misshapen = [name for name in own.keys() & given if given[name].shape != whole_shape(own[name])]
+    _require_matching_tensors(owner, own.keys() - given, given.keys() - own, misshapen)
 
 
 def _load_model(info: ModelInfo, dtype: torch.dtype) -> Any:
@@ -202,7 +200,7 @@ def _load_model(info: ModelInfo, dtype: torch.dtype) -> Any:
         ) from error
     model, report = loaded
     misshapen = [name for name, *_ in report["mismatched_keys"]]
-    require_matching_tensors(
+    _require_matching_tensors(
         info.name, report["missing_keys"], report["unexpected_keys"], misshapen
     )
     # transformers leaves a head untied if the files hold one that differs from the embedding.

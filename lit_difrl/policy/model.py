@@ -29,6 +29,11 @@ _KEPT_IN_FP32 = ("inv_freq", "e_score_correction_bias")
 _NOISE = re.compile("dropout|layerdrop|^jitter_noise$")
 
 
+def whole_shape(weight: Tensor) -> torch.Size:
+    """ZeRO-3 empties a parameter, and keeps its shape beside it."""
+    return getattr(weight, "ds_shape", weight.shape)
+
+
 class Head(nn.Linear):
     """The vocabulary head. ZeRO-3 gathers its weight for one call, which `apply` can fill."""
 

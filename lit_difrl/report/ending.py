@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from rich.text import Text
 
 from lit_difrl.display.commands import command, generate_command, short_path
 from lit_difrl.display.numbers import duration, metric
-from lit_difrl.display.text import printable
+from lit_difrl.display.tables import print_facts
 from lit_difrl.errors import UserError
 from lit_difrl.evaluation.comparison_table import print_comparison, read_comparison
 from lit_difrl.policy import inspect_model
@@ -94,10 +93,3 @@ def _has_drafter(model: Path) -> bool:
         return inspect_model(str(model)).drafter is not None
     except UserError:
         return False
-
-
-def print_facts(facts: Mapping[str, str]) -> None:
-    """A line for each, never wrapped, so that paths and commands can be copied."""
-    console, width = Console(), max(map(len, facts), default=0) + 2
-    for label, value in facts.items():
-        console.print(Text.assemble((label.ljust(width), "cyan"), printable(value)), soft_wrap=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import json
+import logging
 import math
 import os
 from collections import defaultdict
@@ -17,6 +18,8 @@ import safer
 import yaml
 
 from lit_difrl.errors import UserError
+
+log = logging.getLogger(__name__)
 
 Points = list[tuple[float, float]]
 
@@ -69,6 +72,13 @@ def open_whole(path: Path) -> safer.SafeIO[str]:
 def write_whole(path: Path, parts: Iterable[str]) -> None:
     with open_whole(path) as file:
         file.writelines(parts)
+
+
+def write_if_possible(path: Path, parts: Iterable[str]) -> None:
+    try:
+        write_whole(path, parts)
+    except OSError as error:
+        log.warning("%s was not written, and training goes on: %s", path, error)
 
 
 def read_config(folder: Path, name: str = CONFIG) -> dict[str, Any]:

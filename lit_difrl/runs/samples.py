@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from lit_difrl.data.encoding import with_open_reasoning
 from lit_difrl.rewards import grading_record
-from lit_difrl.runs.files import SAMPLE_VERSION, SAMPLES
+from lit_difrl.runs.files import SAMPLE_VERSION, SAMPLES, write_if_possible
 from lit_difrl.types import Sample
 
 Line = dict[str, Any]
@@ -30,6 +30,19 @@ def samples_paths(folder: Path, kind: SampleKind) -> dict[int, Path]:
     paths = (folder / SAMPLES).glob("*.jsonl")
     named = ((re.fullmatch(rf"{kind}-(\d+)", path.stem), path) for path in paths)
     return dict(sorted((int(name[1]), path) for name, path in named if name))
+
+
+def write_samples(folder: Path, kind: SampleKind, step: int, lines: Iterable[Line]) -> None:
+    text = (json_line({"step": step} | line) for line in lines)
+    write_if_possible(samples_path(folder, kind, step), text)
+
+
+def forget_samples_after(folder: Path, last_step: int) -> None:
+    """Those of the steps that a killed run took after its last checkpoint."""
+    for kind in get_args(SampleKind):
+        for step, path in samples_paths(folder, kind).items():
+            if step > last_step:
+                path.unlink(missing_ok=True)
 
 
 def read_lines(path: Path) -> Iterator[Line]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from lit_difrl.errors import UserError
 from lit_difrl.policy import Drafter, Lora, Policy, PolicyConfig, load_policy
-from lit_difrl.policy.loading import as_itself, require_matching_tensors
+from lit_difrl.policy.loading import as_itself, require_same_shapes
 from lit_difrl.runs import checkpoint_files, files
 from lit_difrl.runs.folder import find_checkpoint
 
@@ -50,17 +50,11 @@ def saved_config(checkpoint: dict[str, Any], path: Path) -> PolicyConfig:
 
 
 def restore_policy(policy: Policy, checkpoint: dict[str, Any], path: Path) -> Policy:
-    own = policy.state_dict()
     saved = {
         name.removeprefix("policy."): weight
         for name, weight in checkpoint["state_dict"].items()
         if name.startswith("policy.")
     }
-    require_matching_tensors(
-        str(path),
-        missing=own.keys() - saved.keys(),
-        unexpected=saved.keys() - own.keys(),
-        misshapen=[name for name in own.keys() & saved if own[name].shape != saved[name].shape],
-    )
+    require_same_shapes(str(path), policy.state_dict(), saved)
     policy.load_state_dict(saved)
     return policy

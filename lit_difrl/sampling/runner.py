@@ -19,6 +19,7 @@ from torch import Tensor
 from lit_difrl.policy import Policy
 from lit_difrl.policy.attention import Indices
 from lit_difrl.policy.fast_path import FastPaths
+from lit_difrl.policy.linear import bucket
 from lit_difrl.policy.memory import is_out_of_memory, release_memory
 from lit_difrl.policy.vocabulary import chunk_rows, exclude
 from lit_difrl.sampling.cache import PagedCache
@@ -71,12 +72,6 @@ class Route:
         return replace(self, names=tuple(name for name in self.names if name not in names))
 
 
-def _bucket(count: int, smallest: int) -> int:
-    """Round up to a bucket. Four for each power of two keep both shapes and padding few."""
-    step = max(smallest, 1 << (count - 1).bit_length() >> 3)
-    return -(-count // step) * step
-
-
 class ModelRunner:
     """The model on one cache. With `static`, forwards are padded to the few shapes of graphs."""
 
@@ -92,7 +87,7 @@ class ModelRunner:
     def forward(self, rows: ForwardInput) -> Tensor:
         """The hidden states [N, B, H], which are valid until the next forward."""
         cache, (count, size) = self.cache, rows.token_ids.shape
-        blocks = _bucket(count, max(1, SMALLEST_BUCKET // size)) if self.static else count
+        blocks = bucket(count, 4, SMALLEST_BUCKET // size) if self.static else count
 
         def padded(array: Indices, fill: int = 0, flat: bool = True) -> Tensor:
             if blocks > count:

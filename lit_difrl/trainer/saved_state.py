@@ -18,6 +18,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lit_difrl.data.datamodule import DataModule
 from lit_difrl.errors import UserError
 from lit_difrl.policy import PolicyConfig
+from lit_difrl.policy.model import whole_shape
 from lit_difrl.runs.checkpoint_files import (
     FORMAT_VERSION,
     lies_in,
@@ -131,7 +132,7 @@ def is_resume(trainer: Trainer) -> bool:
 
 
 def shapes(part: torch.nn.Module) -> dict[str, list[int]]:
-    return {name: list(getattr(p, "ds_shape", p.shape)) for name, p in part.named_parameters()}
+    return {name: list(whole_shape(p)) for name, p in part.named_parameters()}
 
 
 def _check_policy(saved: State, now: State, path: object) -> None:

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
+from lit_difrl.policy.linear import bucket
 from lit_difrl.sampling import Decoding, Engine, compiled, engine, runner, self_check
-from lit_difrl.sampling.runner import _bucket
 from tests.sampling.helpers import load, random_requests
 from tests.sampling.plain import assert_same, assert_same_text
 from tests.tiny import tiny_drafter, tiny_model
@@ -108,6 +108,6 @@ def test_a_compiler_that_fails_gives_one_warning_and_the_same_samples(policy, co
 
 def test_padded_sizes_are_few_and_close():
     counts = np.arange(1, 4097)
-    padded = np.array([_bucket(int(count), 8) for count in counts])
+    padded = np.array([bucket(int(count), 4, 8) for count in counts])
     assert (counts <= padded).all() and (padded <= np.maximum(counts * 1.25, counts + 7)).all()
     assert len(set(padded)) <= 32

@@ -1,6 +1,6 @@
-"""Tables of figures on the terminal."""
+"""Tables of figures and lists of facts, on the terminal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich import box
 from rich.console import Console
@@ -24,3 +24,10 @@ def print_table(
     with console.capture() as drawn:
         console.print(Text(f"\n{printable(title)}", "bold"), table, sep="\n")
     print(drawn.get())  # A live display makes room for `print`, but not for another console.
+
+
+def print_facts(facts: Mapping[str, str]) -> None:
+    """A line for each, never wrapped, so that paths and commands can be copied."""
+    console, width = Console(), max(map(len, facts), default=0) + 2
+    for label, value in facts.items():
+        console.print(Text.assemble((label.ljust(width), "cyan"), printable(value)), soft_wrap=True)
