@@ -4,11 +4,11 @@
     tokens: Annotated[int, Bounds(1, 32)] = 3
     noise: Literal["mask", "uniform"] = "mask"
 
-A bare `float` must be finite, and a bare `int` whole. `errors.require_bounds` enforces them all.
+A bare `float` must be finite, and a bare `int` whole. `errors.require_types` enforces them all.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from types import NoneType, UnionType
@@ -19,6 +19,17 @@ FINITE = 1e30
 NO_LIMIT = 2**53
 """Stands for any larger whole number, and for infinity: it is safe in slices, ranges and int64."""
 _TELLING = 1000  # a higher ceiling is mentioned only to whoever exceeds it
+_KINDS: dict[Any, tuple[str, Any]] = {
+    NoneType: ("None", NoneType),
+    int: ("a whole number", Real),
+    float: ("a number", Real),
+    str: ("a string", str),
+    Literal: ("a string", str),
+    dict: ("a dict", Mapping),
+    list: ("a list", Iterable),
+    tuple: ("a list", Iterable),
+}
+"""What an annotation asks for, and all that has always served as one."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,7 +86,7 @@ def settle(name: str, value: Any, hint: Any, problems: list[str], null: str = ""
     """`value` as the code can use it. What is out of bounds is added to `problems`.
 
     A whole number becomes an int, and a huge limit no limit. The items of lists and dicts are only
-    checked. All that is neither a number nor a choice is left to the check of types.
+    checked. All that is neither a number nor a choice is left to `fits`.
     """
     kind, inner = get_origin(hint) or hint, get_args(hint)
     is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
@@ -106,3 +117,33 @@ def settle(name: str, value: Any, hint: Any, problems: list[str], null: str = ""
         elif kind is int and not bounds.fractions:
             problems.append(f"{name} must be a whole number{null}")
     return value
+
+
+def fits(value: Any, hint: Any) -> bool:
+    """Whether it is of the kind that the hint asks for, whatever its bounds."""
+    kind, inner = get_origin(hint) or hint, get_args(hint)
+    if kind in (Union, UnionType):
+        return any(fits(value, option) for option in inner)
+    if kind is bool:
+        return not isinstance(value, str)  # "false" is true
+    if kind not in _KINDS:
+        return kind is Any or not isinstance(kind, type) or isinstance(value, kind)
+    if not isinstance(value, _KINDS[kind][1]):
+        return False
+    if kind in (list, tuple) and isinstance(value, str | Mapping):
+        return False
+    if kind is dict and inner:
+        return all(fits(key, inner[0]) and fits(item, inner[1]) for key, item in value.items())
+    return not (inner and isinstance(value, list | tuple)) or all(fits(x, inner[0]) for x in value)
+
+
+def describe(hint: Any, inside: bool = False) -> str:
+    kind, inner = get_origin(hint) or hint, get_args(hint)
+    if kind in (Union, UnionType):
+        return " or ".join(describe(option, inside) for option in inner)
+    if kind is Literal:
+        return " or ".join(map(repr, inner))
+    if kind is not NoneType and (inside or kind not in _KINDS):
+        return "a " * (not inside) + kind.__name__
+    items = f" of {describe(inner[kind is dict], inside=True)}" if inner else ""
+    return _KINDS[kind][0] + items + " by name" * (kind is dict)

@@ -5,24 +5,11 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from functools import cache, wraps
-from numbers import Real
-from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, cast, get_origin, get_type_hints
 
-from lit_difrl.bounds import settle
+from lit_difrl.bounds import describe, fits, settle
 
 Init = TypeVar("Init", bound=Callable[..., None])
-_KINDS: dict[Any, tuple[str, Any]] = {
-    NoneType: ("None", NoneType),
-    int: ("a whole number", Real),
-    float: ("a number", Real),
-    str: ("a string", str),
-    Literal: ("a string", str),
-    dict: ("a dict", Mapping),
-    list: ("a list", Iterable),
-    tuple: ("a list", Iterable),
-}
-"""What an annotation asks for, and all that has always served as one."""
 _PATHS = {"name", "teacher", "reference", "model", "pretrained", "source", "path", "file"}
 """The settings that may name a file or a folder, and so take a `Path` too."""
 
@@ -58,16 +45,18 @@ def require_types(owner: str, cls: Any, arguments: dict[str, Any], **wider: Any)
     `wider` has the hints of those for which Python code may give more than a config can.
     """
     init = cls.__init__ if isinstance(cls, type) else cls
-    for name in _PATHS & arguments.keys():
-        if isinstance(arguments[name], os.PathLike):
-            arguments[name] = os.fspath(arguments[name])
     hints = _hints(init, bounds=False) | wider
-    wrong = [name for name in arguments if name in hints and not _is(arguments[name], hints[name])]
+    for name in hints.keys() & arguments.keys():
+        if name in _PATHS and isinstance(arguments[name], os.PathLike):
+            arguments[name] = os.fspath(arguments[name])
+        elif _is_read_lazily(arguments[name]) and fits([], hints[name]):
+            arguments[name] = list(arguments[name])
+    wrong = [name for name in arguments if name in hints and not fits(arguments[name], hints[name])]
     require(
         owner,
-        *((False, f"{x} must be {_describe(hints[x])}, not {arguments[x]!r:.60}") for x in wrong),
+        *((False, f"{x} must be {describe(hints[x])}, not {arguments[x]!r:.60}") for x in wrong),
     )
-    require_bounds(owner, _hints(init, bounds=True), arguments)
+    require_bounds(owner, _hints(init, bounds=True) | wider, arguments)
 
 
 def require_bounds(owner: str, hints: Mapping[str, Any], settings: dict[str, Any]) -> None:
@@ -88,7 +77,10 @@ def checked(owner: str | None = None) -> Callable[[Init], Init]:
         @wraps(init)
         def checking(self: Any, *args: Any, **kwargs: Any) -> None:
             given = signature.bind(self, *args, **kwargs)
-            require_types(owner or type(self).__name__, init, given.arguments)
+            # A subclass with a `check` of its own may have added choices.
+            judges = not _is_ours(getattr(type(self), "check", init))
+            wider = dict.fromkeys(_choices(init) if judges else (), str)
+            require_types(owner or type(self).__name__, init, given.arguments, **wider)
             init(*given.args, **given.kwargs)
 
         return cast(Init, checking)
@@ -98,39 +90,25 @@ def checked(owner: str | None = None) -> Callable[[Init], Init]:
 
 def declared(cls: Any) -> dict[str, Any]:
     """The hints, with their bounds, of what `cls` and its bases take. A user's may be loose."""
-    ours = [base for base in reversed(cls.__mro__) if base.__module__.startswith("lit_difrl.")]
-    return {k: hint for base in ours for k, hint in _hints(base.__init__, bounds=True).items()}
+    inits = [base.__init__ for base in reversed(cls.__mro__) if _is_ours(base)]
+    loose = () if _is_ours(cls) else [name for init in inits for name in _choices(init)]
+    return {k: x for init in inits for k, x in _hints(init, bounds=True).items() if k not in loose}
+
+
+def _is_ours(code: Any) -> bool:
+    return str(getattr(code, "__module__", "")).startswith("lit_difrl.")
+
+
+def _choices(init: Any) -> list[str]:
+    return [k for k, hint in _hints(init, bounds=False).items() if get_origin(hint) is Literal]
+
+
+def _is_read_lazily(value: Any) -> bool:
+    """Such as a generator, whose items could be neither checked nor read twice."""
+    settled = isinstance(value, str | Mapping | list | tuple) or hasattr(value, "ndim")
+    return isinstance(value, Iterable) and not settled
 
 
 @cache
 def _hints(init: Any, bounds: bool) -> dict[str, Any]:
     return get_type_hints(init, include_extras=bounds)
-
-
-def _is(value: Any, hint: Any) -> bool:
-    kind, inner = get_origin(hint) or hint, get_args(hint)
-    if kind in (Union, UnionType):
-        return any(_is(value, option) for option in inner)
-    if kind is bool:
-        return not isinstance(value, str)  # "false" is true
-    if kind not in _KINDS:
-        return kind is Any or not isinstance(kind, type) or isinstance(value, kind)
-    if not isinstance(value, _KINDS[kind][1]):
-        return False
-    if kind in (list, tuple) and isinstance(value, str | Mapping):
-        return False
-    if kind is dict and inner:
-        return all(_is(key, inner[0]) and _is(item, inner[1]) for key, item in value.items())
-    return not (inner and isinstance(value, list | tuple)) or all(_is(x, inner[0]) for x in value)
-
-
-def _describe(hint: Any, inside: bool = False) -> str:
-    kind, inner = get_origin(hint) or hint, get_args(hint)
-    if kind in (Union, UnionType):
-        return " or ".join(_describe(option, inside) for option in inner)
-    if kind is Literal:
-        return " or ".join(map(repr, inner))
-    if inside or kind not in _KINDS:
-        return "a " * (not inside) + kind.__name__
-    items = f" of {_describe(inner[kind is dict], inside=True)}" if inner else ""
-    return _KINDS[kind][0] + items + " by name" * (kind is dict)

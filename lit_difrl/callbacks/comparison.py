@@ -33,9 +33,12 @@ class Comparison(Callback):
 
     @checked("comparison")
     def __init__(
-        self, prompts: Limit = 4, max_new_tokens: Limit = 64, against: list[str] | None = None
+        self,
+        prompts: Limit = 4,
+        max_new_tokens: Limit = 64,
+        against: list[str | Path] | None = None,
     ) -> None:
-        self.prompts, self.against = prompts, against or []
+        self.prompts, self.against = prompts, list(map(str, against or ()))
         self._choices = {"max_new_tokens": [max_new_tokens]}
         self._interrupted = False
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_difrl.data.stream import PromptStream
-from lit_difrl.errors import UserError
+from lit_difrl.errors import UserError, require_bounds
 from lit_difrl.policy import ModelInfo, Policy, PolicyConfig, inspect_model
 from lit_difrl.sampling import Decoding
 from lit_difrl.training.example import Example
@@ -85,6 +85,7 @@ class Objective(Configurable, nn.Module):
 
     def __init__(self, mean: Mean = "sequence") -> None:
         super().__init__()
+        require_bounds(type(self).__name__, {"mean": Mean}, {"mean": mean})  # in any subclass
         self.mean = mean
 
     def prepare(self, samples: list[Sample], step: Step) -> list[Example]:

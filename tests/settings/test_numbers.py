@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from lit_difrl import DataModule, EngineConfig, PolicyConfig, Source
-from lit_difrl.callbacks import Checkpoints, Evaluation
-from lit_difrl.errors import UserError, require_types
-from lit_difrl.objectives import GSPO, SFT, Objective, PolicyGradient
+from lit_difrl import DataModule, EngineConfig, PolicyConfig, Source, Stage
+from lit_difrl.callbacks import Checkpoints, Comparison, Evaluation
+from lit_difrl.errors import UserError, declared, require_types
+from lit_difrl.objectives import GSPO, SFT, Distill, Objective, PolicyGradient
 from lit_difrl.schedules import Cosine
 from lit_difrl.trainer.strategy import ZeRO
 from lit_difrl.training.update import UpdateConfig
@@ -170,6 +170,29 @@ def test_a_path_becomes_text_where_a_setting_names_a_file_or_folder():
     reference = PolicyGradient(reference=Path("d")).reference.name
     made = source.source, source.path, source.file, reference, PolicyConfig(Path("e")).name
     assert made == tuple("abcde")
+
+
+def test_any_iterable_serves_as_a_list_and_its_items_are_checked():
+    assert Source("a", graders=(name for name in ["math"])).graders == ["math"]
+    assert Stage("s", map(Source, "ab"), steps=1).train == [Source("a"), Source("b")]
+    assert Comparison(against=[Path("a")]).against == ["a"]
+    with pytest.raises(UserError, match="train must be a list of Source"):
+        Stage("s", iter([{"question": "Why?"}]), steps=1)
+
+
+def test_a_subclass_with_its_own_check_may_add_a_choice():
+    class Plain(Distill):
+        pass
+
+    class Own(Distill):
+        def check(self, setting):
+            pass
+
+    assert Own(divergence="tv").divergence == "tv"
+    assert "divergence" in declared(Distill).keys() - declared(Plain).keys()
+    for kind, settings in (Plain, {"divergence": "tv"}), (Own, {"mean": "batch"}):
+        with pytest.raises(UserError, match="must be one of"):
+            kind(**settings)
 
 
 def test_a_setting_with_no_declared_bounds_must_be_finite():
