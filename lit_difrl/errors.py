@@ -44,7 +44,7 @@ def require_types(owner: str, cls: Any, arguments: dict[str, Any], **wider: Any)
 
     `wider` has the hints of those for which Python code may give more than a config can.
     """
-    init = cls.__init__ if isinstance(cls, type) else cls
+    init = cls.__init__ if inspect.isclass(cls) else cls
     hints = _hints(init, bounds=False) | wider
     for name in hints.keys() & arguments.keys():
         if name in _PATHS and isinstance(arguments[name], os.PathLike):
