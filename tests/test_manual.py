@@ -47,5 +47,7 @@ def test_a_command_parses(page, words, tmp_path, monkeypatch):
     Path("benchmarks").symlink_to(ROOT / "benchmarks")
     # A run's own config holds its recipe's settings.
     words = ["quickstart" if word.endswith("/config.yaml") else word for word in words]
-    code, output = lit_difrl(*words, "--print_config")
+    if not any(word.endswith("help") for word in words):
+        words.append("--print_config")
+    code, output = lit_difrl(*words)
     assert code == 0, output
